@@ -1,4 +1,4 @@
-//! Replaces a file so that a reader, or a power cut, finds either the old one or the new.
+//! meshd's own files. A reader, or a power cut, finds either the old content or the new.
 
 use std::fs::{self, Permissions};
 use std::io::Write;
@@ -24,6 +24,11 @@ pub(crate) fn replace(path: &Path, bytes: &[u8], mode: u32) -> anyhow::Result<()
         fs::File::open(directory)?.sync_all()
     };
     write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// For a file that meshd can do without.
+pub(crate) fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Option<T> {
+    serde_json::from_slice(&fs::read(path).ok()?).ok()
 }
 
 /// Installs a program.

@@ -36,3 +36,13 @@ pub(crate) fn listen_ahead(address: SocketAddr) -> io::Result<TcpListener> {
     socket.bind(address)?;
     socket.listen(128)
 }
+
+/// A failure is most likely a lack of descriptors, which other connections' timeouts will cure.
+pub(crate) async fn next_client<T, F: Future<Output = io::Result<T>>>(accept: impl Fn() -> F) -> T {
+    loop {
+        match accept().await {
+            Ok(client) => return client,
+            Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+        }
+    }
+}

@@ -16,6 +16,7 @@ use tokio::task::JoinSet;
 
 use super::overview::NodeOverview;
 use super::{Backend, metrics};
+use crate::sockets;
 
 const OVERVIEW: &str = "/overview";
 /// Room for a relay with 5,000 peers.
@@ -27,7 +28,7 @@ const CONNECTION_TIME: Duration = Duration::from_secs(10);
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 pub(crate) fn bind(address: SocketAddr) -> anyhow::Result<TcpListener> {
-    crate::sockets::listen_ahead(address).with_context(|| {
+    sockets::listen_ahead(address).with_context(|| {
         format!(
             "cannot listen on {address}; stop the program that holds it, or set MESHD_METRICS_PORT"
         )
@@ -41,10 +42,7 @@ pub(crate) async fn serve(listener: TcpListener, backend: Arc<impl Backend>) {
         if connections.len() >= CONNECTION_LIMIT {
             connections.join_next().await;
         }
-        let Ok((stream, client)) = listener.accept().await else {
-            tokio::time::sleep(Duration::from_millis(100)).await;
-            continue;
-        };
+        let (stream, client) = sockets::next_client(|| listener.accept()).await;
         let backend = backend.clone();
         let service = hyper::service::service_fn(move |request| {
             std::future::ready(Ok::<_, Infallible>(respond(&request, client, &*backend)))

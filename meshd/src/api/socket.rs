@@ -30,13 +30,8 @@ pub(crate) fn bind(run_dir: &Path) -> anyhow::Result<UnixListener> {
 
 pub(crate) async fn serve(listener: UnixListener, backend: Arc<impl Backend>) {
     loop {
-        match listener.accept().await {
-            Ok((stream, _)) => drop(tokio::spawn(tokio::time::timeout(
-                CLIENT_TIME,
-                answer(stream, backend.clone()),
-            ))),
-            Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
-        }
+        let (stream, _) = crate::sockets::next_client(|| listener.accept()).await;
+        tokio::spawn(tokio::time::timeout(CLIENT_TIME, answer(stream, backend.clone())));
     }
 }
 

@@ -8,12 +8,12 @@ use meshd_cni::message::{PluginReply, PluginRequest};
 use serde_json::to_string;
 use tokio::sync::oneshot;
 
-use super::{Daemon, Exit, new_key};
+use super::{Daemon, Exit, key};
 use crate::api::status::Status;
 use crate::api::{Backend, Done, Request};
 
-/// How long a new pod waits for a daemon that is still listing. After that it starts closed, if its
-/// namespace is known to have policies.
+/// How long a new pod waits for a daemon that is still listing. After that it starts closed, if the
+/// cluster is known to have any policy.
 const LISTING_TIME: Duration = Duration::from_secs(5);
 
 impl Backend for Daemon {
@@ -59,7 +59,7 @@ impl Daemon {
                 "the apiserver does not answer, so peers could not learn of a new key".into()
             );
         }
-        new_key()
+        key::generate()
             .and_then(|key| self.store.save_key(&key))
             .map_err(|error| format!("{error:#}"))?;
         tracing::info!("starting again with a new key");

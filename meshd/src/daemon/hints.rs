@@ -2,7 +2,6 @@
 //! need not first find out that their sessions are dead.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -24,7 +23,7 @@ impl Hints {
     /// Also returns what the last daemon left.
     pub(super) fn open(run_dir: &Path) -> (Self, Routes) {
         let path = run_dir.join("peers.json");
-        let left = fs::read(&path).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok());
+        let left = files::read_json(&path);
         (Self { path, routes: Routes::new(), due: None }, left.unwrap_or_default())
     }
 

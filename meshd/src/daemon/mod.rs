@@ -1,23 +1,27 @@
 //! Wires the other modules together. It decides nothing.
 
 mod backend;
-mod chores;
 mod explain;
+mod firewalls;
 mod handover;
 mod hints;
+mod installation;
 mod judge;
+mod key;
 mod mesh;
+mod occasional;
 mod overview;
+mod problems;
 mod reconcile;
 mod resolver;
+mod saver;
 mod settings;
 mod status;
 mod writer;
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::net::Ipv4Addr;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
@@ -27,32 +31,28 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, watch};
 
 use crate::api::status::Latencies;
+use crate::cluster::Cluster;
 use crate::cluster::store::{State, Store};
-use crate::cluster::{Cluster, discovery};
+use crate::host::kernel::{self, Part};
 use crate::host::redirect::Redirect;
-use crate::model::{HostFacts, HostPort, Problem, PublicKey, Reachability, Snapshot, Workloads};
+use crate::model::{HostFacts, Problem, PublicKey, Reachability, Snapshot, Workloads};
 use crate::plan::Plan;
 use crate::reach::Checker;
-use crate::{api, files, host};
+use crate::{api, host};
 pub(crate) use handover::Manner;
+use installation::Findings;
+pub(crate) use installation::{install, uninstall};
 use mesh::Mesh;
 use reconcile::{Applied, Arrival, Reconciler};
 pub(crate) use settings::{Places, Settings};
-
-/// What the init container found in the host's files.
-const FINDINGS_FILE: &str = "host.json";
-
-#[derive(Default, serde::Serialize, serde::Deserialize)]
-struct Findings {
-    servers: Vec<HostPort>,
-    redirect: Option<Redirect>,
-}
 
 /// What the daemon's tasks share. Each `watch` has one writer.
 struct Daemon {
     settings: Settings,
     run_dir: PathBuf,
     ports: host::Ports,
+    /// Unless this is empty, the node does without meshd's firewall.
+    kernel_lacks: Vec<Part>,
     redirect: Option<Redirect>,
     key: PublicKey,
     cluster: Arc<Cluster>,
@@ -83,28 +83,6 @@ pub(crate) enum Exit {
     SteppedDown,
 }
 
-/// The part of starting that needs the host's files: all that the init container does.
-pub(crate) fn install(places: &Places, run_dir: &Path) -> anyhow::Result<()> {
-    host::install::programs(&places.cni_bin_dir)?;
-    let redirect = Redirect::load(&places.host_root);
-    let servers = redirect
-        .iter()
-        .map(|redirect| redirect.public.into())
-        .chain(discovery::kubelet_servers(&places.host_root));
-    let findings = Findings { servers: servers.collect(), redirect };
-    files::replace(&run_dir.join(FINDINGS_FILE), &serde_json::to_vec(&findings)?, 0o644)
-}
-
-/// Leaves the node as meshd found it. After a failure the records stay, for another try.
-pub(crate) async fn uninstall(places: &Places, run_dir: &Path) -> anyhow::Result<()> {
-    let _lock = handover::lock(run_dir, Manner::Alone).await?;
-    host::Host::new(places.host_options(run_dir, 0, host::Ports::default()))?
-        .uninstall(&places.cni_bin_dir)
-        .await?;
-    Store::erase(&places.state_dir)?;
-    files::remove(run_dir)
-}
-
 pub(crate) async fn run(
     settings: Settings,
     run_dir: PathBuf,
@@ -130,7 +108,7 @@ pub(crate) async fn run(
             writer::run(&daemon),
             resolver::run(&daemon),
             daemon.follow_workloads(),
-            daemon.keep_firewalls_open(),
+            firewalls::run(&daemon),
             daemon.look_for_calico_policies(),
             daemon.keep_saved(),
         )
@@ -155,14 +133,13 @@ async fn start(
     if settings.install {
         install(&settings.places, &run_dir)?;
     }
-    let findings = fs::read(run_dir.join(FINDINGS_FILE)).unwrap_or_default();
-    let Findings { servers, redirect } = serde_json::from_slice(&findings).unwrap_or_default();
+    let Findings { servers, redirect } = Findings::load(&run_dir);
     let servers = settings.apiserver.iter().cloned().chain(servers);
     let cluster = Arc::new(Cluster::new(settings.kubeconfig.as_deref(), servers.collect()).await?);
     let store = Store::new(&settings.places.state_dir, &settings.node_name, &cluster.fingerprint);
     let State { snapshot, verdicts, apiserver, migrated } = store.load_state();
     cluster.dialer.last_good.send_replace(apiserver);
-    let secret = secret(&store)?;
+    let secret = key::load_or_make(&store)?;
 
     let health = api::http::bind((Ipv4Addr::LOCALHOST, settings.metrics_port).into())?;
     let streams = crate::streams::listen(settings.port)?;
@@ -201,6 +178,7 @@ async fn start(
         arrivals,
         add_latencies: Mutex::default(),
         exits,
+        kernel_lacks: kernel::lacks_for_firewall().await,
         redirect,
         ports,
         run_dir,
@@ -211,22 +189,4 @@ async fn start(
     tracing::info!("meshd {} started on {}", env!("CARGO_PKG_VERSION"), daemon.settings.node_name);
 
     Ok((daemon, reconciler, exit_requests))
-}
-
-fn new_key() -> anyhow::Result<[u8; 32]> {
-    let mut key = [0; 32];
-    getrandom::fill(&mut key).map_err(|error| anyhow::anyhow!("cannot make a key: {error}"))?;
-    Ok(key)
-}
-
-fn secret(store: &Store) -> anyhow::Result<x25519::StaticSecret> {
-    if let Some(key) = store.load_key() {
-        return Ok(key.into());
-    }
-    let key = new_key()?;
-    // A key that is not saved still works; the next start just makes another.
-    if let Err(error) = store.save_key(&key) {
-        tracing::warn!("{error:#}");
-    }
-    Ok(key.into())
 }

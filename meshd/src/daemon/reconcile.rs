@@ -105,6 +105,7 @@ impl Reconciler {
                 &daemon.run_dir,
                 settings.mtu,
                 daemon.ports,
+                daemon.kernel_lacks.is_empty(),
             ))?,
             changes: Changes::open()?,
             judge: Judge::open(&daemon.run_dir, &pods),
@@ -124,15 +125,6 @@ impl Reconciler {
             (daemon.snapshot.subscribe(), daemon.reachability.subscribe());
         let (mut workloads, mut last_good) =
             (daemon.workloads.subscribe(), daemon.cluster.dialer.last_good.subscribe());
-        daemon.report(
-            "NoNftables",
-            (!self.host.has_firewall()).then(|| {
-                "This kernel has no nf_tables. Pods reach each other and the VIP, but those that a policy selects are cut off; \
-                 there is no masquerade, no host port and no way to other nodes' private addresses; and this LAN can route to pods."
-                    .into()
-            }),
-            "Run `modprobe nf_tables`, or install a kernel with CONFIG_NF_TABLES; then restart meshd.",
-        );
         let mut repair = interval(REPAIR_INTERVAL);
         repair.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut due = Due {
@@ -204,10 +196,8 @@ impl Reconciler {
             daemon.checker.set_checks(&plan);
         }
         self.host.retire_routes(&self.judge.leftovers.stale_routes).await?;
-        if !self.judge.departed.is_empty() {
-            crate::host::forget_addresses(std::mem::take(&mut self.judge.departed)).await?;
-        }
-        self.pods.purge(due.inspection).await?;
+        self.host.forget_addresses(std::mem::take(&mut self.judge.departed)).await?;
+        self.pods.purge(&self.host, due.inspection).await?;
         due.inspection = false;
         self.serve_on_overlay(&plan.blocks).await
     }

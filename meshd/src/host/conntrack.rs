@@ -17,6 +17,18 @@ use netlink_sys::protocols::NETLINK_NETFILTER;
 use crate::model::STEER_MARK;
 use crate::plan::Plan;
 
+const GET_STATISTICS: u8 = 5;
+
+fn message(inner: ConntrackMessage) -> NetfilterMessage {
+    NetfilterMessage::new(NetfilterHeader::new(NetfilterProtoFamily::Unspec, 0, 0), inner)
+}
+
+/// The cheapest request that the kernel answers.
+pub(super) fn ping() -> io::Result<()> {
+    let request = ConntrackMessage::Other { message_type: GET_STATISTICS, attributes: Vec::new() };
+    Netlink::<NetfilterMessage>::open(NETLINK_NETFILTER)?.request(message(request), 0).map(drop)
+}
+
 /// A connection that is still repeating its SYN starts over, and so takes the new way.
 pub(super) async fn forget_unanswered(plan: &Plan) -> anyhow::Result<()> {
     let steering = &plan.steering;
@@ -30,8 +42,7 @@ pub(super) async fn forget_unanswered(plan: &Plan) -> anyhow::Result<()> {
     .await
 }
 
-/// The next pod to get one of these addresses inherits no connection.
-pub(crate) async fn forget_addresses(addresses: BTreeSet<IpAddr>) -> anyhow::Result<()> {
+pub(super) async fn forget_addresses(addresses: BTreeSet<IpAddr>) -> anyhow::Result<()> {
     forget(move |flow| flow.addresses.iter().any(|ip| addresses.contains(ip))).await
 }
 
@@ -112,40 +123,31 @@ impl Flow {
 }
 
 async fn forget(is_stale: impl Fn(&Flow) -> bool + Send + 'static) -> anyhow::Result<()> {
-    if super::nft::is_absent() {
-        return Ok(());
-    }
     let work = move || -> io::Result<()> {
         let (mut netlink, mut deletions) =
             (Netlink::<NetfilterMessage>::open(NETLINK_NETFILTER)?, Vec::new());
-        let everything = NetfilterHeader::new(NetfilterProtoFamily::Unspec, 0, 0);
-        netlink.dump(
-            NetfilterMessage::new(everything, ConntrackMessage::Get(Vec::new())),
-            |message| {
-                if let NetfilterMessageInner::Conntrack(ConntrackMessage::New(mut attributes)) =
-                    message.inner
-                    && is_stale(&Flow::of(&attributes))
-                {
-                    attributes.retain(|attribute| {
-                        matches!(attribute, ConntrackAttribute::CtaTupleOrig(_))
-                    });
-                    // A deletion that names no tuple would empty the whole table.
-                    if !attributes.is_empty() {
-                        deletions.push(NetfilterMessage::new(
-                            message.header,
-                            ConntrackMessage::Delete(attributes),
-                        ));
-                    }
+
+        netlink.dump(message(ConntrackMessage::Get(Vec::new())), |message| {
+            if let NetfilterMessageInner::Conntrack(ConntrackMessage::New(mut attributes)) =
+                message.inner
+                && is_stale(&Flow::of(&attributes))
+            {
+                attributes
+                    .retain(|attribute| matches!(attribute, ConntrackAttribute::CtaTupleOrig(_)));
+                // A deletion that names no tuple would empty the whole table.
+                if !attributes.is_empty() {
+                    deletions.push(NetfilterMessage::new(
+                        message.header,
+                        ConntrackMessage::Delete(attributes),
+                    ));
                 }
-            },
-        )?;
+            }
+        })?;
         for deletion in deletions {
             // It may have expired meanwhile.
             let _ = netlink.request(deletion, 0);
         }
         Ok(())
     };
-    tokio::task::spawn_blocking(work)
-        .await?
-        .context("cannot clear stale connections; the kernel needs nf_conntrack_netlink")
+    tokio::task::spawn_blocking(work).await?.context("cannot clear stale connections")
 }

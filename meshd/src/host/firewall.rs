@@ -7,7 +7,7 @@ use meshd_cni::block::LINK_PREFIX;
 
 use super::ruleset::{Chain, Ruleset, TABLE};
 use super::{PodRules, Ports, host_ports, policing};
-use crate::model::{BYPASS_MARK, Block, FORMER_CNI_LINKS, INTERFACE, STEER_MARK, Slot};
+use crate::model::{BYPASS_MARK, Block, INTERFACE, STEER_MARK, Slot, pod_links};
 use crate::plan::{Plan, Reach};
 
 /// Before connection tracking.
@@ -126,7 +126,7 @@ fn sets(rules: &mut Ruleset, plan: &Plan, family: Family) {
 
 /// Lets packets pass whose `key` (`iifname` or `oifname`) is a link that pod addresses belong on.
 fn accept_pod_links(chain: &mut Chain, key: &str) {
-    for link in [INTERFACE, &format!("{LINK_PREFIX}*"), "lo"].into_iter().chain(FORMER_CNI_LINKS) {
+    for link in pod_links() {
         chain.rule(format!("{key} \"{link}\" accept"));
     }
 }
@@ -154,8 +154,11 @@ fn vip(rules: &mut Ruleset, plan: &Plan, families: &[Family]) {
         };
         let matches = format!("{ip} daddr {} tcp dport {}", vip.address.ip(), vip.address.port());
         for (target, left) in vip.targets.iter().zip((1..=vip.targets.len()).rev()) {
-            let share =
-                if left > 1 { format!(" numgen random mod {left} == 0") } else { String::new() };
+            // `numgen` would need one more module.
+            let share = match left {
+                1 => String::new(),
+                _ => format!(" meta random <= {}", u32::MAX / left as u32),
+            };
             chain.rule(format!("{matches}{share} dnat {ip} to {}", target.address));
         }
     }

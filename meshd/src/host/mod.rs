@@ -1,17 +1,20 @@
 //! Makes the node's links, routes, sysctls, firewall and CNI configuration match the plan, and puts
 //! back what other software removes.
 
-mod bare;
+pub(crate) mod bare;
 mod conflist;
 mod conntrack;
 mod facts;
 mod firewall;
 mod host_ports;
 pub(crate) mod install;
+mod iptables;
+pub(crate) mod kernel;
 mod nft;
 pub(crate) mod openings;
 mod pods;
 mod policing;
+mod program;
 pub(crate) mod redirect;
 mod routing;
 mod routing_rules;
@@ -21,6 +24,7 @@ mod uninstall;
 mod watch;
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -31,11 +35,11 @@ use crate::model::{HostFacts, PortMapping, Protocol, Slot};
 use crate::plan::{Plan, policy};
 use bare::Bare;
 pub(crate) use conflist::NAME as CONFLIST;
-pub(crate) use conntrack::forget_addresses;
+pub(crate) use iptables::Iptables;
 use nft::Nft;
-pub(crate) use nft::{is_absent as lacks_nf_tables, run};
 pub(crate) use pods::Pods;
-use routing::Routing;
+pub(crate) use program::run;
+use routing::{Routing, StandIns};
 use sysctl::Sysctls;
 pub(crate) use watch::{Change, Changes};
 
@@ -57,6 +61,8 @@ pub(crate) struct Ports {
 pub(crate) struct Options {
     pub(crate) mtu: u16,
     pub(crate) ports: Ports,
+    /// Can the kernel load meshd's table?
+    pub(crate) has_firewall: bool,
     pub(crate) cni_conf_dir: PathBuf,
     pub(crate) run_dir: PathBuf,
     pub(crate) sysctl_dir: PathBuf,
@@ -66,17 +72,20 @@ pub(crate) struct Host {
     options: Options,
     netlink: rtnetlink::Handle,
     routing: Routing,
-    nft: Nft,
+    firewall: Firewall,
     sysctls: Sysctls,
     has_given_way: bool,
-    /// Present on a kernel without nf_tables.
-    bare: Option<Bare>,
     applied: Option<(Arc<Plan>, Arc<PodRules>)>,
+}
+
+enum Firewall {
+    Table(Nft),
+    Bare(Bare),
 }
 
 const UNREADABLE: &str = "cannot read the host's addresses and routes";
 
-fn netlink() -> anyhow::Result<rtnetlink::Handle> {
+pub(crate) fn netlink() -> anyhow::Result<rtnetlink::Handle> {
     let (connection, netlink, _) =
         rtnetlink::new_connection().context("cannot open a netlink socket")?;
     tokio::spawn(connection);
@@ -94,11 +103,14 @@ impl Host {
         Ok(Self {
             sysctls: Sysctls::new(&options),
             has_given_way: false,
-            bare: nft::is_absent().then(Bare::default),
+            firewall: if options.has_firewall {
+                Firewall::Table(Nft::default())
+            } else {
+                Firewall::Bare(Bare::default())
+            },
             options,
             routing: Routing::new(netlink.clone()),
             netlink,
-            nft: Nft::default(),
             applied: None,
         })
     }
@@ -112,8 +124,13 @@ impl Host {
         self.routing.forget();
     }
 
-    pub(crate) fn has_firewall(&self) -> bool {
-        self.bare.is_none()
+    /// The next pod to get one of these addresses inherits no connection.
+    pub(crate) async fn forget_addresses(&self, addresses: BTreeSet<IpAddr>) -> anyhow::Result<()> {
+        // Without the firewall, no rule trusts a tracked connection.
+        if addresses.is_empty() || !self.options.has_firewall {
+            return Ok(());
+        }
+        conntrack::forget_addresses(addresses).await
     }
 
     pub(crate) async fn retire_routes(&self, destinations: &[IpNetwork]) -> anyhow::Result<()> {
@@ -135,40 +152,35 @@ impl Host {
         let (old_plan, old_pods) = self.applied.take().unzip();
         let is_new = old_plan.as_ref().is_none_or(|old| !Arc::ptr_eq(old, plan));
         let has_new_pods = old_pods.as_ref().is_none_or(|old| !Arc::ptr_eq(old, pods));
-        if let Some(bare) = &mut self.bare {
-            self.sysctls.apply(&plan.blocks, false)?;
-            self.sysctls.check_sources_of(links.live().keys().copied());
-            let (vips, closed) =
-                (bare.serve(plan)?, routing_rules::closing(links.live().values(), &pods.policy));
-            self.routing
-                .apply(plan, self.options.mtu, is_new || has_new_pods, &vips, closed)
-                .await?;
-            conflist::write(&self.options, &plan.blocks)?;
-            self.applied = Some((plan.clone(), pods.clone()));
-            return Ok(());
-        }
-        if is_new || has_new_pods {
-            self.nft.want(firewall::render(plan, pods, self.options.ports));
-        }
         // The firewall goes first: forwarding must not be on without it.
-        self.nft.enforce(inspect).await?;
+        let stand_ins = match &mut self.firewall {
+            Firewall::Table(nft) => {
+                if is_new || has_new_pods {
+                    nft.want(firewall::render(plan, pods, self.options.ports));
+                }
+                nft.enforce(inspect).await.map(|()| StandIns::default())?
+            }
+            Firewall::Bare(bare) => {
+                self.sysctls.check_sources_of(links.live().keys().copied());
+                bare.apply(plan, &pods.policy, links)?
+            }
+        };
         if is_new || inspect {
-            self.sysctls.apply(&plan.blocks, true)?;
+            self.sysctls.apply(&plan.blocks, self.options.has_firewall)?;
         }
         let was_trusted = self.routing.is_trusted();
-        self.routing.apply(plan, self.options.mtu, is_new, &[], BTreeSet::new()).await?;
+        self.routing.apply(plan, self.options.mtu, is_new, stand_ins).await?;
         if !was_trusted {
             self.routing.restore_pods(plan, links.live().values()).await;
         }
-        if old_plan.is_none_or(|old| old.vips != plan.vips || old.steering != plan.steering) {
-            conntrack::forget_unanswered(plan).await?;
-        }
-        if has_new_pods {
-            self.open_host_ports(
-                &pods.host_ports,
-                old_pods.as_ref().map(|old| &old.host_ports[..]),
-            )
-            .await?;
+        if self.options.has_firewall {
+            if old_plan.is_none_or(|old| old.vips != plan.vips || old.steering != plan.steering) {
+                conntrack::forget_unanswered(plan).await?;
+            }
+            if has_new_pods {
+                let old = old_pods.as_ref().map(|old| &old.host_ports[..]);
+                self.open_host_ports(&pods.host_ports, old).await?;
+            }
         }
         if is_new || inspect {
             conflist::write(&self.options, &plan.blocks)?;
@@ -183,10 +195,13 @@ impl Host {
         if plan.shortages.is_empty() || std::mem::replace(&mut self.has_given_way, true) {
             return Ok(());
         }
-        (self.applied, self.nft) = (None, Nft::default());
-        // Each fails where there is no such table or set yet.
-        for script in firewall::giving_way() {
-            let _ = run("nft", &["-f", "-"], &script).await;
+        self.applied = None;
+        if let Firewall::Table(nft) = &mut self.firewall {
+            *nft = Nft::default();
+            // Each fails where there is no such table or set yet.
+            for script in firewall::giving_way() {
+                let _ = program::nft(&script).await;
+            }
         }
         self.routing.give_way().await
     }

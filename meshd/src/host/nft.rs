@@ -1,9 +1,8 @@
 //! Loads meshd's table through `nft`, one atomic transaction at a time, and notices tampering.
 
 use std::io;
-use std::process::Stdio;
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 use meshd_cni::netlink::Netlink;
 use netlink_packet_netfilter::nftables::{
     GenAttribute, GenMessage, NfTablesMessage, RuleAttribute, RuleMessage,
@@ -12,9 +11,8 @@ use netlink_packet_netfilter::{
     NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
 };
 use netlink_sys::protocols::NETLINK_NETFILTER;
-use tokio::io::AsyncWriteExt;
-use tokio::process::Command;
 
+use super::program::nft;
 use super::ruleset::{Ruleset, TABLE};
 
 #[derive(Default)]
@@ -42,7 +40,7 @@ impl Nft {
         let is_updated = match self.loaded.take() {
             Some(loaded) => {
                 loaded == *wanted
-                    || run("nft", &["-f", "-"], &wanted.script_after(&loaded))
+                    || nft(&wanted.script_after(&loaded))
                         .await
                         .inspect_err(|error| tracing::debug!("{error:#}"))
                         .is_ok()
@@ -50,9 +48,7 @@ impl Nft {
             None => false,
         };
         if !is_updated {
-            run("nft", &["-f", "-"], &wanted.script()).await.context(
-                "cannot load firewall rules; meshd needs the nft program and a kernel with nf_tables, NAT and conntrack",
-            )?;
+            nft(&wanted.script()).await.context("cannot load firewall rules")?;
         }
         self.loaded = self.wanted.take();
         Ok(())
@@ -85,42 +81,12 @@ pub(super) fn generation() -> io::Result<u32> {
     ids.next().ok_or(io::ErrorKind::InvalidData.into())
 }
 
-/// Asking also loads the module, where there is one.
-pub(crate) fn is_absent() -> bool {
-    generation().is_err_and(|error| {
-        matches!(
-            error.raw_os_error(),
-            Some(libc::EPROTONOSUPPORT | libc::EINVAL | libc::EOPNOTSUPP)
-        )
-    })
-}
-
-fn rule_count() -> io::Result<usize> {
+/// Of meshd's table.
+pub(super) fn rule_count() -> io::Result<usize> {
     let request = message(NfTablesMessage::GetRule(RuleMessage {
         attributes: vec![RuleAttribute::Table(TABLE.into())],
     }));
     let mut count = 0;
     Netlink::<NetfilterMessage>::open(NETLINK_NETFILTER)?.dump(request, |_| count += 1)?;
     Ok(count)
-}
-
-/// Runs a program on `input`, and returns what it prints.
-pub(crate) async fn run(program: &str, arguments: &[&str], input: &str) -> anyhow::Result<String> {
-    let mut command = Command::new(program);
-    command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-    let mut child =
-        command.kill_on_drop(true).spawn().with_context(|| format!("cannot run {program}"))?;
-    let stdin = child.stdin.take();
-    let feed = async {
-        // If it stops reading, its own message says why.
-        if let Some(mut stdin) = stdin {
-            let _ = stdin.write_all(input.as_bytes()).await;
-        }
-    };
-    let output = tokio::join!(feed, child.wait_with_output()).1?;
-    if !output.status.success() {
-        let complaint = String::from_utf8_lossy(&output.stderr);
-        bail!("{program}: {}", complaint.lines().take(2).collect::<Vec<_>>().join(" "));
-    }
-    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }

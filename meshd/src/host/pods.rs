@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::Context;
 use meshd_cni::attachment::{Attachment, Records};
 
-use super::conntrack;
+use super::Host;
 use crate::model::{PortMapping, Slot};
 
 pub(crate) struct Pods {
@@ -59,7 +59,7 @@ impl Pods {
 
     /// Forgets the connections of pods that are gone, once no rule leads to them. Unless `all` is
     /// set, it does so only if a new pod is waiting for one of their addresses.
-    pub(crate) async fn purge(&mut self, all: bool) -> anyhow::Result<()> {
+    pub(crate) async fn purge(&mut self, host: &Host, all: bool) -> anyhow::Result<()> {
         if !all && self.reused.is_empty() {
             return Ok(());
         }
@@ -67,12 +67,8 @@ impl Pods {
             self.reused.contains(&old.slot) || !self.live.contains_key(&old.slot)
         };
         let retired: Vec<_> = self.records.retired().into_iter().filter(is_unused).collect();
-        if !retired.is_empty() {
-            conntrack::forget_addresses(
-                retired.iter().flat_map(|old| old.addresses.clone()).collect(),
-            )
+        host.forget_addresses(retired.iter().flat_map(|old| old.addresses.clone()).collect())
             .await?;
-        }
         self.reused.clear();
         Ok(retired.iter().try_for_each(|old| self.records.forget(old.slot))?)
     }

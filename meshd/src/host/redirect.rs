@@ -8,7 +8,7 @@ use std::path::Path;
 use anyhow::Context;
 use serde::{Deserialize, Serialize};
 
-use super::nft::run;
+use super::program::nft;
 use crate::files;
 use crate::model::BYPASS_MARK;
 
@@ -26,7 +26,7 @@ pub(crate) struct Redirect {
 
 impl Redirect {
     pub(crate) fn load(host_root: &Path) -> Option<Self> {
-        serde_json::from_slice(&fs::read(host_root.join(RECORD)).ok()?).ok()
+        files::read_json(&host_root.join(RECORD))
     }
 
     /// meshd's own sockets pass it by, so the daemon sees which addresses really work. The second
@@ -53,7 +53,7 @@ impl Redirect {
     }
 
     pub(crate) async fn install(self) -> anyhow::Result<()> {
-        run("nft", &["-f", "-"], &self.rules())
+        nft(&self.rules())
             .await
             .context("cannot make the redirect; install the nftables package")?;
         let unit = format!(
@@ -72,7 +72,7 @@ impl Redirect {
     }
 
     pub(crate) async fn undo() -> anyhow::Result<()> {
-        run("nft", &["-f", "-"], REMOVAL).await?;
+        nft(REMOVAL).await?;
         [ENABLED, UNIT, RULES, RECORD]
             .iter()
             .try_for_each(|path| files::remove(&Path::new("/").join(path)))?;

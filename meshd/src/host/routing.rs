@@ -141,16 +141,25 @@ fn wanted(plan: &Plan, mesh: u32) -> BTreeSet<Entry> {
     routes
 }
 
+/// What routing does in place of a firewall, where there is none.
+#[derive(Default, PartialEq)]
+pub(super) struct StandIns {
+    /// For the interface to hold besides the overlay addresses.
+    pub(super) addresses: Vec<IpAddr>,
+    pub(super) rules: BTreeSet<Rule>,
+}
+
 pub(super) struct Routing {
     netlink: Handle,
     /// The overlay addresses and routes that are known to be in the kernel.
     known: Option<(Vec<IpAddr>, BTreeSet<Entry>)>,
     rules: BTreeSet<Rule>,
+    stand_ins: StandIns,
 }
 
 impl Routing {
     pub(super) fn new(netlink: Handle) -> Self {
-        Self { netlink, known: None, rules: BTreeSet::new() }
+        Self { netlink, known: None, rules: BTreeSet::new(), stand_ins: StandIns::default() }
     }
 
     pub(super) fn is_trusted(&self) -> bool {
@@ -189,21 +198,19 @@ impl Routing {
         self.set_addresses(if_nametoindex(INTERFACE)?, &[]).await
     }
 
-    /// The last two arguments stand in for a firewall where there is none.
     pub(super) async fn apply(
         &mut self,
         plan: &Plan,
         mtu: u16,
         is_new: bool,
-        vips: &[IpAddr],
-        mut rules: BTreeSet<Rule>,
+        stand_ins: StandIns,
     ) -> anyhow::Result<()> {
-        if !is_new && self.known.is_some() {
+        if !is_new && self.known.is_some() && stand_ins == self.stand_ins {
             return Ok(());
         }
         let mesh = if_nametoindex(INTERFACE).with_context(|| format!("{INTERFACE} is gone"))?;
-        let overlay: Vec<_> =
-            plan.blocks.iter().map(|block| block.overlay()).chain(vips.iter().copied()).collect();
+        let overlay = plan.blocks.iter().map(|block| block.overlay());
+        let overlay: Vec<_> = overlay.chain(stand_ins.addresses.iter().copied()).collect();
         let present = match self.known.take() {
             Some((addresses, routes)) if addresses == overlay => routes,
             _ => {
@@ -226,7 +233,8 @@ impl Routing {
                     .collect()
             }
         };
-        rules.extend(routing_rules::wanted(plan));
+        let rules = &routing_rules::wanted(plan) | &stand_ins.rules;
+        self.stand_ins = stand_ins;
         if rules != self.rules {
             routing_rules::apply(&self.netlink, &rules).await?;
             self.rules = rules;

@@ -2,18 +2,18 @@
 //! table before a VPN's own table can take them.
 
 use std::collections::BTreeSet;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use anyhow::Context;
 use futures::TryStreamExt;
 use ipnetwork::IpNetwork;
-use rtnetlink::packet_route::AddressFamily;
-use rtnetlink::packet_route::rule::{RuleAction, RuleAttribute, RuleMessage};
+use rtnetlink::packet_route::rule::{RuleAction, RuleAttribute, RuleMessage, RulePortRange};
+use rtnetlink::packet_route::{AddressFamily, IpProtocol};
 use rtnetlink::{Handle, IpVersion};
 
 use super::routing::MAIN;
-use crate::model::{Attachment, STEER_MARK, Slot};
-use crate::plan::{Plan, Reach, policy};
+use crate::model::{BYPASS_MARK, STEER_MARK, Slot};
+use crate::plan::{Plan, Reach};
 
 pub(super) const STEER_TABLE: u32 = 51830;
 /// All come before Tailscale's rules (5210 and up) and wg-quick's.
@@ -29,6 +29,8 @@ pub(super) enum Rule {
     Steer {
         is_v4: bool,
     },
+    /// Where there is no firewall to mark connections, those to this TCP port are steered.
+    SteerPort(SocketAddr),
     /// Only routes within the range count, so the default route and wider ones stay as they were.
     Pods(IpNetwork),
     /// Where there is no firewall to judge an isolated pod's traffic, none is routed.
@@ -57,16 +59,6 @@ pub(super) fn wanted(plan: &Plan) -> BTreeSet<Rule> {
         .collect()
 }
 
-pub(super) fn closing<'a>(
-    pods: impl Iterator<Item = &'a Attachment>,
-    policy: &policy::Rules,
-) -> BTreeSet<Rule> {
-    let isolated = pods.filter(|pod| policy.isolated.contains_key(&pod.ifindex));
-    let ends = isolated.flat_map(|pod| pod.addresses.iter().map(|ip| (pod.slot, *ip)));
-    ends.flat_map(|(slot, ip)| [Rule::ClosedTo(ip), Rule::ClosedFrom { slot, is_v4: ip.is_ipv4() }])
-        .collect()
-}
-
 impl Rule {
     fn of(message: &RuleMessage) -> Option<Self> {
         let has = |attribute| message.attributes.contains(&attribute);
@@ -74,8 +66,16 @@ impl Rule {
             has(RuleAttribute::Priority(priority))
         });
         message.attributes.iter().find_map(|attribute| match attribute {
-            RuleAttribute::Table(STEER_TABLE) if is_at(STEER_PRIORITY) => {
+            RuleAttribute::FwMark(STEER_MARK) if is_at(STEER_PRIORITY) => {
                 Some(Self::Steer { is_v4 })
+            }
+            RuleAttribute::Destination(ip) if is_at(STEER_PRIORITY) => {
+                message.attributes.iter().find_map(|attribute| match attribute {
+                    RuleAttribute::DestinationPortRange(ports) => {
+                        Some(Self::SteerPort((*ip, ports.start).into()))
+                    }
+                    _ => None,
+                })
             }
             RuleAttribute::Destination(ip) if is_at(PODS_PRIORITY) => {
                 IpNetwork::new(*ip, message.header.dst_len).ok().map(Self::Pods)
@@ -102,6 +102,20 @@ impl Rule {
                     FwMask(STEER_MARK),
                 ],
             ),
+            Self::SteerPort(to) => {
+                message.header.dst_len = IpNetwork::from(to.ip()).prefix();
+                let port = RulePortRange { start: to.port(), end: to.port() };
+                let attributes = vec![
+                    Priority(STEER_PRIORITY),
+                    Table(STEER_TABLE),
+                    Destination(to.ip()),
+                    RuleAttribute::IpProtocol(IpProtocol::Tcp),
+                    RuleAttribute::DestinationPortRange(port),
+                    FwMark(0),
+                    FwMask(BYPASS_MARK),
+                ];
+                (to.is_ipv4(), attributes)
+            }
             Self::Pods(range) => {
                 message.header.dst_len = range.prefix();
                 let wider = SuppressPrefixLen(u32::from(range.prefix()) - 1);

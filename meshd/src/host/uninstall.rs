@@ -6,11 +6,13 @@ use std::path::Path;
 use anyhow::{Context, ensure};
 use nix::net::if_::if_nameindex;
 
+use super::bare::nat;
 use super::openings::Openings;
 use super::ruleset::Ruleset;
-use super::{Host, conflist, install, nft, routing_rules};
+use super::{Host, conflist, install, program, routing_rules};
 use crate::files;
 use crate::model::{INTERFACE, Slot};
+use crate::plan::Plan;
 
 impl Host {
     /// Goes on past a failure, and reports them all. Pods lose their links before the firewall goes,
@@ -22,8 +24,9 @@ impl Host {
             routing_rules::apply(&self.netlink, &BTreeSet::new()).await,
             self.sysctls.restore(),
             Openings::default().keep(&[]).await,
-            if self.has_firewall() {
-                nft::run("nft", &["-f", "-"], &Ruleset::removal()).await.map(drop)
+            nat::keep(&Plan::default(), &self.options.run_dir).await,
+            if self.options.has_firewall {
+                program::nft(&Ruleset::removal()).await
             } else {
                 Ok(())
             },

@@ -1,11 +1,11 @@
 //! What an interface's name says about it. Patterns end in `*`, as nftables writes them.
 
-use meshd_cni::block::Slot;
+use meshd_cni::block::{LINK_PREFIX, Slot};
 
 use super::INTERFACE;
 
 /// The links of Calico and Flannel. Their pods keep working until they are restarted.
-pub(crate) const FORMER_CNI_LINKS: [&str; 6] =
+const FORMER_CNI_LINKS: [&str; 6] =
     ["cali*", "tunl0", "vxlan.calico", "vxlan-v6.calico", "cni0", "flannel*"];
 /// Links whose addresses exist on many nodes at once, or lead only to containers.
 const LOCAL_LINKS: [&str; 12] = [
@@ -23,15 +23,23 @@ const LOCAL_LINKS: [&str; 12] = [
     "*.cali",
 ];
 
+/// The links that pods' addresses belong on.
+pub(crate) fn pod_links() -> impl Iterator<Item = String> {
+    let own = [INTERFACE.into(), format!("{LINK_PREFIX}*"), "lo".into()];
+    own.into_iter().chain(FORMER_CNI_LINKS.map(String::from))
+}
+
+fn matches(patterns: &[&str], name: &str) -> bool {
+    patterns.iter().any(|pattern| wildmatch::WildMatch::new(pattern).matches(name))
+}
+
 pub(crate) fn is_former_cni_link(name: &str) -> bool {
-    FORMER_CNI_LINKS.iter().any(|pattern| wildmatch::WildMatch::new(pattern).matches(name))
+    matches(&FORMER_CNI_LINKS, name)
 }
 
 /// Could another node reach this one at the addresses of this link?
 pub(crate) fn is_underlay_link(name: &str) -> bool {
-    let mut patterns = LOCAL_LINKS.iter().chain(&FORMER_CNI_LINKS);
-    Slot::of_link(name).is_none()
-        && !patterns.any(|pattern| wildmatch::WildMatch::new(pattern).matches(name))
+    Slot::of_link(name).is_none() && !matches(&LOCAL_LINKS, name) && !is_former_cni_link(name)
 }
 
 #[cfg(test)]

@@ -17,7 +17,7 @@ pub(crate) use address::{HostPort, contains, is_private, is_routable, overlaps};
 pub(crate) use facts::{HostFacts, InterfaceAddress, Purpose};
 pub(crate) use identity::{NodeName, PublicKey};
 pub(crate) use labels::{Labels, Requirement, Selector};
-pub(crate) use links::{FORMER_CNI_LINKS, is_former_cni_link, is_underlay_link};
+pub(crate) use links::{is_former_cni_link, is_underlay_link, pod_links};
 pub(crate) use meshd_cni::attachment::{Attachment, PodName};
 pub(crate) use meshd_cni::block::{Block, Slot};
 pub(crate) use meshd_cni::port::{PortMapping, Protocol};

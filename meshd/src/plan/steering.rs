@@ -25,6 +25,8 @@ pub(crate) struct Steering {
     pub(crate) from_services: BTreeSet<IpAddr>,
     /// Every TCP connection to these ports.
     pub(crate) ports: BTreeSet<SocketAddr>,
+    /// The apiservers among all of the above.
+    pub(crate) apiservers: BTreeSet<SocketAddr>,
     /// Never these: apiservers that answer on the underlay.
     pub(crate) exempt_ports: BTreeSet<SocketAddr>,
     /// Nor these, where a shadowed block contains one.
@@ -68,6 +70,7 @@ pub(super) fn add(
             Some(Verdict::Fails) if apiservers.clone().any(passes) => Some(Verdict::Filtered),
             verdict => verdict.copied(),
         };
+        steering.apiservers.extend(apiservers.clone().filter(|_| verdict == Some(Verdict::Fails)));
         // On the local subnet the address may be a neighbour's, who is left alone.
         match (verdict, facts.on_link(ip)) {
             (Some(Verdict::Fails), false) => steering.all.extend([ip]),

@@ -142,11 +142,7 @@ impl Streams {
 
     pub(crate) async fn listen(self: Arc<Self>, listener: TcpListener) {
         loop {
-            let Ok((socket, _)) = listener.accept().await else {
-                // Out of descriptors, most likely; the timeouts below will free some.
-                tokio::time::sleep(Duration::from_millis(100)).await;
-                continue;
-            };
+            let (socket, _) = crate::sockets::next_client(|| listener.accept()).await;
             if let Some((via, backlog)) = self.admit(false) {
                 tokio::spawn(connection::serve(self.clone(), via, backlog, socket));
             }

@@ -4,11 +4,11 @@ use std::path::Path;
 
 use serde_json::to_string_pretty;
 
-use super::{Patient, Report, network};
+use super::{Patient, Report};
 use crate::files;
 use crate::host::CONFLIST;
 
-pub(super) async fn write(path: &Path, node: &Patient<'_>, report: &Report) -> anyhow::Result<()> {
+pub(super) fn write(path: &Path, node: &Patient<'_>, report: &Report) -> anyhow::Result<()> {
     let kernel = nix::sys::utsname::uname()?;
     let configs = std::fs::read_dir(&node.places.cni_conf_dir).into_iter().flatten().flatten();
     let mut sections = vec![
@@ -33,7 +33,7 @@ pub(super) async fn write(path: &Path, node: &Patient<'_>, report: &Report) -> a
             std::fs::read_to_string(node.places.cni_conf_dir.join(CONFLIST)).unwrap_or_default(),
         ),
     ];
-    sections.extend(network::rulesets().await);
+    sections.extend(node.rulesets.iter().map(|(command, rules)| (command.as_str(), rules.clone())));
     let text: String =
         sections.iter().map(|(title, body)| format!("## {title}\n{body}\n\n")).collect();
     files::replace(&std::path::absolute(path)?, text.as_bytes(), 0o644)

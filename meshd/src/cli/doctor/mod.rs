@@ -1,6 +1,7 @@
 //! `meshd doctor`. It works before meshd is installed, with the daemon dead, and with it running.
 
 mod bundle;
+mod firewall;
 mod kernel;
 mod network;
 mod runtime;
@@ -73,6 +74,7 @@ struct Patient<'a> {
     status: Option<Status>,
     is_installed: bool,
     has_nft: bool,
+    rulesets: Vec<(String, String)>,
 }
 
 impl Patient<'_> {
@@ -117,6 +119,7 @@ pub(super) async fn run(arguments: &Arguments, run_dir: &Path) -> anyhow::Result
     let has_nft = host::run("nft", &["--version"], "").await.is_ok();
     let node = &Patient {
         has_nft,
+        rulesets: firewall::rulesets().await,
         places,
         run_dir,
         facts: host::facts().await?,
@@ -128,13 +131,13 @@ pub(super) async fn run(arguments: &Arguments, run_dir: &Path) -> anyhow::Result
     report.check("daemon", async |report| node.daemon(report)).await;
     report.check("CNI configuration", async |report| runtime::configuration(node, report)).await;
     report.check("proxy variables", async |report| runtime::proxies(node, report)).await;
-    report.check("firewall", async |report| network::firewall(node, report).await).await;
+    report.check("firewall", async |report| firewall::check(node, report)).await;
     if node.has_joined() {
         report
             .check("apiserver and clock", async |report| services::apiserver(node, report).await)
             .await;
         report.check("ports, NAT and MTU", async |report| network::paths(node, report).await).await;
-        report.check("kube-proxy", async |report| services::kube_proxy(node, report).await).await;
+        report.check("kube-proxy", async |report| services::kube_proxy(node, report)).await;
         report
             .check("ranges, the VIP and DNS", async |report| {
                 services::vip_and_dns(node, report).await
@@ -144,7 +147,7 @@ pub(super) async fn run(arguments: &Arguments, run_dir: &Path) -> anyhow::Result
         report.skip("the cluster: this machine has not joined one");
     }
     if let Some(path) = &arguments.bundle {
-        bundle::write(path, node, &report).await?;
+        bundle::write(path, node, &report)?;
     }
     arguments.format.show(&report, |report| {
         let nat = report.nat.map(|kind| format!("NAT     {kind}\n")).unwrap_or_default();

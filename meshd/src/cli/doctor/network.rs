@@ -1,8 +1,6 @@
-//! Firewalls on the node and on the way, the NAT, and the path's MTU.
+//! Firewalls on the way, the NAT, and the path's MTU.
 
 use std::time::Duration;
-
-use meshd_cni::block::LINK_PREFIX;
 
 use super::{Patient, Report};
 use crate::api::Request;
@@ -10,67 +8,10 @@ use crate::api::overview::NodeOverview;
 use crate::api::status::Status;
 use crate::cli::output::ask;
 use crate::cluster::discovery;
-use crate::host::run;
-use crate::model::{BYPASS_MARK, INTERFACE, PathKind, PathStatus};
+use crate::model::{BYPASS_MARK, PathKind, PathStatus};
 use crate::sockets::connect;
 
 const CONNECT_TIME: Duration = Duration::from_secs(3);
-
-/// Every rule of every firewall on the node, each with the command that shows it.
-pub(super) async fn rulesets() -> Vec<(&'static str, String)> {
-    let mut found = vec![(
-        "nft list ruleset",
-        run("nft", &["--terse", "list", "ruleset"], "").await.unwrap_or_default(),
-    )];
-    for (program, tables) in [
-        ("iptables-legacy-save", "/proc/net/ip_tables_names"),
-        ("ip6tables-legacy-save", "/proc/net/ip6_tables_names"),
-    ] {
-        if std::fs::read_to_string(tables).is_ok_and(|names| !names.is_empty()) {
-            found.push((program, run(program, &[], "").await.unwrap_or_default()));
-        }
-    }
-    found
-}
-
-/// The daemon opens chains that refuse by default. It leaves alone a rule that names its traffic.
-pub(super) async fn firewall(node: &Patient<'_>, report: &mut Report) {
-    if !node.has_nft {
-        report.skip("nftables rules: nft does not run on this host");
-    }
-    let port = node.port().to_string();
-    for (command, rules) in rulesets().await {
-        let mut is_ours = false;
-        for line in rules.lines().map(str::trim) {
-            is_ours = if line.starts_with("table ") {
-                line.starts_with("table inet meshd ")
-            } else {
-                is_ours
-            };
-            let words: Vec<_> = line.split([' ', ',', '"']).collect();
-            let refuses = words.iter().any(|word| {
-                word.eq_ignore_ascii_case("drop") || word.eq_ignore_ascii_case("reject")
-            });
-            let names_port = words
-                .iter()
-                .zip(&words[1..])
-                .any(|(before, word)| *word == port && !matches!(*before, "packets" | "bytes"));
-            if !is_ours
-                && refuses
-                && (names_port
-                    || words.iter().any(|word| *word == INTERFACE || word.starts_with(LINK_PREFIX)))
-            {
-                report.problem(
-                    "FirewallRuleInTheWay",
-                    format!("A firewall rule on this node refuses meshd's traffic: {line}"),
-                    format!(
-                        "Find it with `{command}`, and remove it from the program that made it."
-                    ),
-                );
-            }
-        }
-    }
-}
 
 pub(super) async fn paths(node: &Patient<'_>, report: &mut Report) {
     let Some(status) = &node.status else { return without_daemon(node, report).await };
@@ -86,6 +27,9 @@ pub(super) async fn paths(node: &Patient<'_>, report: &mut Report) {
             "changes the port (symmetric, or shared with another node), so peers behind NAT may need the relay"
         }
     });
+    let nodes = std::cell::LazyCell::new(|| {
+        ask::<Vec<NodeOverview>>(node.run_dir, &Request::Overview).unwrap_or_default()
+    });
     for relay in &status.node.home_relays {
         let paths: Vec<PathStatus> =
             ask(node.run_dir, &Request::Ping(relay.clone())).unwrap_or_default();
@@ -93,7 +37,7 @@ pub(super) async fn paths(node: &Patient<'_>, report: &mut Report) {
         if way.path == PathKind::RelayApiserver
             || (way.path == PathKind::RelayTcp && !status.node.tcp_only)
         {
-            blocked(node, status, relay.as_str(), way.path, report);
+            blocked(&nodes, status, relay.as_str(), way.path, report);
         }
         if let Some(mtu) = way.mtu.filter(|mtu| *mtu < status.node.mtu) {
             report.note(
@@ -106,13 +50,18 @@ pub(super) async fn paths(node: &Patient<'_>, report: &mut Report) {
 }
 
 /// If another site reaches the relay in a better way, the block is at this end.
-fn blocked(node: &Patient<'_>, status: &Status, relay: &str, path: PathKind, report: &mut Report) {
-    let nodes: Vec<NodeOverview> = ask(node.run_dir, &Request::Overview).unwrap_or_default();
+fn blocked(
+    nodes: &[NodeOverview],
+    status: &Status,
+    relay: &str,
+    path: PathKind,
+    report: &mut Report,
+) {
     let mut links =
         nodes.iter().filter(|other| other.name.as_str() == relay).flat_map(|other| &other.links);
     let others_do_better =
         links.any(|link| link.peer != status.node.name && link.path == PathKind::Direct);
-    let port = node.port();
+    let port = status.node.port;
     let (what, fix) = if path == PathKind::RelayTcp {
         ("UDP", "UDP")
     } else {

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::ensure;
 use simple_dns::{CLASS, Name, Packet, Question, TYPE};
 
-use super::{Patient, Report, network, scratch};
+use super::{Patient, Report, scratch};
 use crate::cluster::{Cluster, blames_the_clock, discovery};
 use crate::host::redirect::Redirect;
 
@@ -79,9 +79,9 @@ pub(super) async fn apiserver(node: &Patient<'_>, report: &mut Report) {
     }
 }
 
-pub(super) async fn kube_proxy(node: &Patient<'_>, report: &mut Report) {
-    let has_rules = network::rulesets()
-        .await
+pub(super) fn kube_proxy(node: &Patient<'_>, report: &mut Report) {
+    let has_rules = node
+        .rulesets
         .iter()
         .any(|(_, rules)| rules.contains("KUBE-SVC-") || rules.contains("chain service-"));
     let has_ipvs = std::fs::read_to_string("/proc/net/ip_vs")

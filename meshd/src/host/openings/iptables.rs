@@ -1,33 +1,13 @@
 //! Openings in the `filter` table of either iptables backend. They are written by iptables itself,
 //! because Docker's and ufw's iptables refuses a table that holds a rule it cannot read.
 
-use std::fs;
+use super::{Chain, Edit, Effect, Hook, Opening, Rule, edits};
+use crate::host::iptables::{Iptables, TAG};
 
-use super::{Chain, Edit, Effect, Hook, Opening, Rule, TAG, edits};
-use crate::host::nft::run;
-
-pub(super) async fn keep_legacy(wanted: &[Opening]) -> anyhow::Result<()> {
-    let mut outcome = Ok(());
-    for family in ["ip", "ip6"] {
-        // Asking iptables would create the table.
-        let tables =
-            fs::read_to_string(format!("/proc/net/{family}_tables_names")).unwrap_or_default();
-        if tables.lines().any(|table| table == "filter") {
-            outcome = outcome.and(keep(&format!("{family}tables-legacy"), wanted).await);
-        }
-    }
-    outcome
-}
-
-/// `program` is such as `ip6tables-nft`.
-pub(super) async fn keep(program: &str, wanted: &[Opening]) -> anyhow::Result<()> {
-    let table = read(&run(&format!("{program}-save"), &["-t", "filter"], "").await?);
+pub(super) async fn keep(iptables: Iptables, wanted: &[Opening]) -> anyhow::Result<()> {
+    let table = read(&iptables.save(&["-t", "filter"]).await?);
     let commands: String = edits(&table, wanted).map(|edit| commands(&edit)).collect();
-    if !commands.is_empty() {
-        let script = format!("*filter\n{commands}COMMIT\n");
-        run(&format!("{program}-restore"), &["--noflush", "--wait", "2"], &script).await?;
-    }
-    Ok(())
+    iptables.change("filter", &commands).await
 }
 
 fn read(saved: &str) -> Vec<Chain> {

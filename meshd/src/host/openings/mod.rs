@@ -11,12 +11,11 @@ use std::collections::BTreeSet;
 
 use meshd_cni::block::LINK_PREFIX;
 
+use super::iptables::{Iptables, TAG};
 use super::{Ports, nft};
 use crate::model::{INTERFACE, Protocol};
 use crate::plan::Plan;
 
-/// Starts the comment of each of meshd's rules.
-const TAG: &str = "meshd: ";
 /// Deeper than any firewall's jumps go.
 const JUMP_LIMIT: usize = 16;
 
@@ -171,7 +170,10 @@ impl Openings {
     /// not keep the rest closed.
     pub(crate) async fn keep(&mut self, wanted: &[Opening]) -> anyhow::Result<()> {
         // Nothing announces a change to the legacy tables.
-        let mut outcome = iptables::keep_legacy(wanted).await;
+        let mut outcome = Ok(());
+        for legacy in Iptables::legacy(|table| table == "filter") {
+            outcome = outcome.and(iptables::keep(legacy, wanted).await);
+        }
         let Ok(generation) = nft::generation() else { return outcome };
         if self
             .settled

@@ -6,8 +6,9 @@ use std::collections::BTreeSet;
 use anyhow::Context;
 use serde_json::{Value, json};
 
-use super::{Chain, Edit, Effect, Hook, Opening, Rule, TAG, edits, iptables};
-use crate::host::nft::run;
+use super::{Chain, Edit, Effect, Hook, Opening, Rule, edits, iptables};
+use crate::host::iptables::{Iptables, TAG};
+use crate::host::program::run;
 use crate::host::ruleset::TABLE;
 
 /// kube-proxy's tables are large, and refuse only what Services ask for.
@@ -45,7 +46,7 @@ pub(super) async fn keep(wanted: &[Opening]) -> anyhow::Result<()> {
     for (family, table, is_iptables) in tables {
         let result = match (family, table, is_iptables) {
             ("ip" | "ip6", "filter", true) => {
-                iptables::keep(&format!("{family}tables-nft"), wanted).await
+                iptables::keep(Iptables { is_v4: family == "ip", is_legacy: false }, wanted).await
             }
             ("ip" | "ip6", _, true) => Ok(()),
             ("ip" | "ip6" | "inet", ..) if !PASSED_OVER.contains(&table) => {
