@@ -70,6 +70,10 @@ impl Block {
         offset(self.0.network(), slot.0.into())
     }
 
+    pub fn any_contains(blocks: &[Self], ip: IpAddr) -> bool {
+        blocks.iter().any(|block| block.0.contains(ip))
+    }
+
     /// The slots that pods may take in every one of `blocks`.
     pub fn slots(blocks: &[Self]) -> RangeInclusive<u16> {
         let bits = blocks.iter().map(|block| host_bits(block.0)).min().unwrap_or(2);

@@ -1,10 +1,10 @@
 //! What the runtime passes on from a pod's spec: its host ports and its bandwidth annotations.
 
-use meshd_cni::port::PortMapping;
 use serde::Deserialize;
 use serde_json::Value;
 
 use crate::error::Error;
+use crate::port::PortMapping;
 
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct Capabilities {
@@ -52,7 +52,7 @@ impl Capabilities {
 
 #[cfg(test)]
 mod tests {
-    use meshd_cni::port::Protocol;
+    use crate::port::Protocol;
     use serde_json::json;
 
     use super::*;

@@ -3,8 +3,7 @@
 use std::env;
 use std::path::PathBuf;
 
-use meshd_cni::attachment::{AttachmentId, PodName};
-
+use crate::attachment::{AttachmentId, PodName};
 use crate::error::Error;
 
 /// Leaves room for the interface name in a record's file name.

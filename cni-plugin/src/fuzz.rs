@@ -11,7 +11,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         (config.run_dir(), config.mtu(), config.valid_attachments(), config.previous_addresses());
     let _ = config.capabilities().map(|found| crate::shaping::token_bucket(1, found.ingress_rate));
     let blocks = config.blocks().unwrap_or_default();
-    let slot = meshd_cni::block::Slot(*meshd_cni::block::Block::slots(&blocks).end());
+    let slot = crate::block::Slot(*crate::block::Block::slots(&blocks).end());
     let addresses =
         blocks.iter().map(|block| (block.address(slot).into(), Some(block.overlay()))).collect();
     let _ = config.success(&Added { interfaces: vec![Default::default()], addresses });

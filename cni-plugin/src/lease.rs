@@ -6,9 +6,9 @@ use std::ops::RangeInclusive;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use meshd_cni::block::{Block, Slot};
 use nix::net::if_::if_nametoindex;
 
+use crate::block::{Block, Slot};
 use crate::error::{Error, Step};
 
 /// Offers each free slot to `create` until one is taken, and returns it with its link's index.

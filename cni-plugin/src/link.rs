@@ -5,8 +5,6 @@ use std::net::IpAddr;
 use std::os::fd::RawFd;
 
 use ipnetwork::IpNetwork;
-use meshd_cni::block::{ROUTE_PROTOCOL, Slot};
-use meshd_cni::netlink::Netlink;
 use netlink_packet_core::{
     DecodeError, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE, NetlinkDeserializable, NetlinkHeader,
     Parseable,
@@ -23,22 +21,13 @@ use netlink_packet_route::route::{
 };
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 
+use crate::block::{ROUTE_PROTOCOL, Slot};
 use crate::error::{Error, Step};
+use crate::netlink::Netlink;
+use crate::sizes::super_packet_limit;
 
 /// Both ends get a fixed MAC address, so that udev leaves it alone and neither end needs ARP.
 pub(crate) const HOST_MAC: [u8; 6] = [0x02, 0x6d, 0x65, 0x73, 0, 1];
-
-/// A pod's super-packets are kept to what one UDP send holds once each segment is sealed. Otherwise
-/// every one leaves a remainder that costs as much to route as the rest. A limit on segments instead
-/// of bytes would slow connections with a small MSS.
-fn super_packet_limit(mtu: u32) -> u32 {
-    const SEALED_BATCH: u32 = 65535 - 48;
-    const SEAL_OVERHEAD: u32 = 32;
-    const TCP_HEADERS: u32 = 52;
-    /// The kernel takes up to this much off the limit for headers.
-    const HEADROOM: u32 = 512;
-    SEALED_BATCH / (mtu + SEAL_OVERHEAD) * mtu.saturating_sub(TCP_HEADERS) + HEADROOM
-}
 
 pub(crate) fn pod_mac(slot: Slot) -> [u8; 6] {
     let ([a, b, c, d, ..], [high, low]) = (HOST_MAC, slot.0.to_be_bytes());

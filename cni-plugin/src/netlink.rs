@@ -10,7 +10,7 @@ use netlink_packet_core::{
 use netlink_sys::Socket;
 
 /// The kernel fills at most this much of one datagram of a dump.
-const DATAGRAM_LIMIT: usize = 32 * 1024;
+pub const DATAGRAM_LIMIT: usize = 32 * 1024;
 
 /// Sends `M` and receives `A`.
 pub struct Netlink<M, A = M> {
@@ -47,10 +47,9 @@ impl<M: NetlinkSerializable, A: NetlinkDeserializable> Netlink<M, A> {
         loop {
             self.buffer.clear();
             self.socket.recv(&mut self.buffer, 0)?;
-            let mut rest = self.buffer.as_slice();
-            while let Some(length) = rest.first_chunk().map(|bytes| u32::from_ne_bytes(*bytes)) {
+            for message in messages(&self.buffer) {
                 // A message that a newer kernel has outgrown is passed over; the rest still count.
-                match NetlinkMessage::<A>::deserialize(rest).map(|message| message.payload) {
+                match NetlinkMessage::<A>::deserialize(message).map(|message| message.payload) {
                     Ok(NetlinkPayload::InnerMessage(message)) => each(message),
                     Ok(NetlinkPayload::Error(error)) if error.code.is_some() => {
                         return Err(error.to_io());
@@ -58,8 +57,15 @@ impl<M: NetlinkSerializable, A: NetlinkDeserializable> Netlink<M, A> {
                     Ok(NetlinkPayload::Error(_) | NetlinkPayload::Done(_)) => return Ok(()),
                     _ => {}
                 }
-                rest = rest.get((length.max(4) as usize).next_multiple_of(4)..).unwrap_or_default();
             }
         }
     }
+}
+
+/// The messages of one datagram, each with its header.
+pub fn messages(mut datagram: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        let length = u32::from_ne_bytes(*datagram.first_chunk()?).max(4) as usize;
+        datagram.split_off(..length.next_multiple_of(4).min(datagram.len()))
+    })
 }

@@ -3,13 +3,13 @@
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use meshd_cni::attachment::{Attachment, AttachmentId, Records};
-use meshd_cni::block::Block;
-use meshd_cni::message::{Daemon, PluginReply, PluginRequest};
 use nix::net::if_::if_nametoindex;
 
+use crate::attachment::{Attachment, AttachmentId, Records};
+use crate::block::Block;
 use crate::error::{Error, Step};
 use crate::link::{HOST_MAC, Links, pod_mac};
+use crate::message::{Daemon, PluginReply, PluginRequest};
 use crate::protocol::{Added, Config};
 use crate::sandbox::Sandbox;
 use crate::{environment, lease};

@@ -6,15 +6,15 @@ use std::path::PathBuf;
 use cni_plugin::config::NetworkConfig;
 use cni_plugin::reply::{Dns, ErrorReply, Interface, Ip, Route, SuccessReply, VersionReply};
 use ipnetwork::IpNetwork;
-use meshd_cni::attachment::AttachmentId;
-use meshd_cni::block::Block;
-use meshd_cni::message::DEFAULT_RUN_DIR;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use crate::attachment::AttachmentId;
+use crate::block::Block;
 use crate::capabilities::Capabilities;
 use crate::environment::Verb;
 use crate::error::{Error, Step};
+use crate::message::DEFAULT_RUN_DIR;
 
 const VERSIONS: [&str; 5] = ["0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"];
 /// dockershim asks for `loopback` in this version, whatever the network's own is.

@@ -19,5 +19,8 @@ mod streams;
 mod tunnel;
 
 fn main() -> std::process::ExitCode {
-    cli::main()
+    match std::env::args_os().next() {
+        Some(name) if host::install::is_plugin(name.as_ref()) => meshd_cni::main(),
+        _ => cli::main(),
+    }
 }

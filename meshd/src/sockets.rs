@@ -1,11 +1,13 @@
-//! TCP sockets with the options that meshd needs.
+//! Sockets with the options that meshd needs.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
-use socket2::{SockRef, TcpKeepalive};
+use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
+
+use crate::model::BYPASS_MARK;
 
 /// With these, a connection whose other end has vanished fails within 35 s.
 const KEEPALIVE_IDLE: Duration = Duration::from_secs(20);
@@ -45,4 +47,15 @@ pub(crate) async fn next_client<T, F: Future<Output = io::Result<T>>>(accept: im
             Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
         }
     }
+}
+
+/// Not yet bound: a socket for both families where the kernel has both, and its wildcard address.
+pub(crate) fn dual_stack(kind: Type) -> io::Result<(Socket, IpAddr)> {
+    let (socket, any) = match Socket::new(Domain::IPV6, kind, None) {
+        Ok(socket) => socket.set_only_v6(false).map(|()| (socket, Ipv6Addr::UNSPECIFIED.into()))?,
+        Err(_) => (Socket::new(Domain::IPV4, kind, None)?, Ipv4Addr::UNSPECIFIED.into()),
+    };
+    socket.set_nonblocking(true)?;
+    socket.set_mark(BYPASS_MARK)?;
+    Ok((socket, any))
 }

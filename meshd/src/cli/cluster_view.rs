@@ -24,8 +24,12 @@ pub(super) struct Source {
 }
 
 impl Source {
+    pub(super) fn is_remote(&self) -> bool {
+        self.kubeconfig.is_some()
+    }
+
     pub(super) fn fetch(&self, run_dir: &Path) -> anyhow::Result<Vec<NodeOverview>> {
-        if self.kubeconfig.is_none()
+        if !self.is_remote()
             && std::os::unix::net::UnixStream::connect(run_dir.join(SOCKET_NAME)).is_ok()
         {
             return ask(run_dir, &Request::Overview);

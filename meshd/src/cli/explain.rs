@@ -1,4 +1,4 @@
-//! `meshd explain` and `meshd ping`.
+//! `meshd explain`.
 
 use std::fmt::Write;
 use std::net::IpAddr;
@@ -7,10 +7,10 @@ use std::path::Path;
 use anyhow::Context;
 use clap::Args;
 
-use super::output::{BAD, Format, GOOD, ask, list, path_cells, table};
+use super::output::{BAD, Format, GOOD, ask, list, path_cells};
 use crate::api::Request;
 use crate::model::explanation::{End, Explanation, Question, Ruling};
-use crate::model::{PathKind, PathStatus, Protocol};
+use crate::model::{PathKind, Protocol};
 
 #[derive(Args)]
 pub(super) struct Arguments {
@@ -85,26 +85,6 @@ fn describe(
         true => (GOOD, "Allowed."),
     };
     Ok(format!("{text}\n{style}{word}{style:#}\n"))
-}
-
-pub(super) fn ping(node: &str, run_dir: &Path, format: Format) -> anyhow::Result<bool> {
-    let paths: Vec<PathStatus> =
-        ask(run_dir, &Request::Ping(node.trim().to_ascii_lowercase().as_str().into()))?;
-    format.show(&paths, |paths| {
-        let rows = paths.iter().enumerate().map(|(index, way)| {
-            let ([path, endpoint, round_trip], works) =
-                (path_cells(way), way.path < PathKind::Idle);
-            [
-                path,
-                endpoint,
-                round_trip,
-                works.then(|| format!("{:.0}%", way.loss * 100.0)),
-                (index == 0 && works).then(|| "yes".into()),
-            ]
-        });
-        table(["PATH", "ENDPOINT", "ROUND TRIP", "LOSS", "IN USE"], rows)
-    })?;
-    Ok(paths.iter().any(|way| way.path < PathKind::Idle))
 }
 
 #[cfg(test)]

@@ -7,6 +7,7 @@ mod explain;
 mod graph;
 mod join;
 mod output;
+mod ping;
 #[cfg(test)]
 mod reference;
 mod run;
@@ -45,7 +46,7 @@ enum Command {
         after_help = "Examples:\n  meshd status\n  meshd status --all --kubeconfig ~/.kube/config\n  kubectl -n meshd-system exec ds/meshd -- meshd status"
     )]
     Status {
-        /// Show one line for every node of the cluster instead
+        /// Show one line for every node of the cluster instead, as --kubeconfig also does
         #[arg(long)]
         all: bool,
         #[command(flatten)]
@@ -125,13 +126,13 @@ fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<
 /// Says whether all is well.
 fn execute(Cli { command, run_dir }: Cli) -> anyhow::Result<bool> {
     match command {
-        Command::Status { all: false, format, .. } => return status::run(&run_dir, format),
-        Command::Status { source, format, .. } => {
+        Command::Status { all, source, format } if all || source.is_remote() => {
             return cluster_view::run(&source, &run_dir, format);
         }
+        Command::Status { format, .. } => return status::run(&run_dir, format),
         Command::Doctor(arguments) => return block_on(doctor::run(&arguments, &run_dir)),
         Command::Explain(arguments) => return explain::run(arguments, &run_dir),
-        Command::Ping { node, format } => return explain::ping(&node, &run_dir, format),
+        Command::Ping { node, format } => return ping::run(&node, &run_dir, format),
         Command::Graph(arguments) => graph::run(&arguments, &run_dir)?,
         Command::Join(arguments) => return block_on(join::run(arguments)),
         Command::Run(arguments) => run::run(*arguments, run_dir)?,

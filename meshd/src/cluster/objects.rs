@@ -136,8 +136,8 @@ impl Part for Kind {
 
 fn has_only_moved(new: &Result<Member, String>, name: &NodeName, known: &Snapshot) -> bool {
     let is_worker = known.nodes.get(name).is_some_and(|node| !node.control_plane);
-    match (known.members.get(name).map(AsRef::as_ref), new) {
-        (Some(Ok(old)), Ok(new)) => {
+    match (known.member(name), new) {
+        (Some(old), Ok(new)) => {
             is_worker && (old.public_key, old.port) == (new.public_key, new.port)
         }
         _ => false,

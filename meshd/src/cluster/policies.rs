@@ -22,7 +22,7 @@ pub(crate) fn policy(object: &DynamicObject) -> Policy {
                 .then(|| items(&spec[rules]).map(rule).collect())
         },
     );
-    Policy { subjects: selector(&spec["podSelector"]).unwrap_or_default(), namespace, rules }
+    Policy { subjects: selector(&spec["podSelector"]).unwrap_or_default(), rules }
 }
 
 fn unless_empty<T>(list: &Value, read: impl Fn(&Value) -> Option<T>) -> Option<Vec<T>> {

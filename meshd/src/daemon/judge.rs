@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::Daemon;
+use super::{Daemon, update};
 use crate::files;
 use crate::host::{PodRules, Pods};
 use crate::plan::Plan;
@@ -75,9 +75,7 @@ impl Judge {
             migrating = false;
         }
         let is_needed = migrating || !snapshot.policies.is_empty();
-        daemon
-            .needs_workloads
-            .send_if_modified(|old| std::mem::replace(old, is_needed) != is_needed);
+        update(&daemon.needs_workloads, is_needed);
         self.blind = migrating && !workloads.complete;
         self.informed = scene.is_complete() && !self.blind;
 

@@ -1,10 +1,10 @@
 //! Wires the other modules together. It decides nothing.
 
+mod applied;
 mod backend;
 mod explain;
 mod firewalls;
 mod handover;
-mod hints;
 mod installation;
 mod judge;
 mod key;
@@ -39,11 +39,12 @@ use crate::model::{HostFacts, Problem, PublicKey, Reachability, Snapshot, Worklo
 use crate::plan::Plan;
 use crate::reach::Checker;
 use crate::{api, host};
+use applied::Applied;
 pub(crate) use handover::Manner;
 use installation::Findings;
 pub(crate) use installation::{install, uninstall};
 use mesh::Mesh;
-use reconcile::{Applied, Arrival, Reconciler};
+use reconcile::{Arrival, Reconciler};
 pub(crate) use settings::{Places, Settings};
 
 /// What the daemon's tasks share. Each `watch` has one writer.
@@ -189,4 +190,9 @@ async fn start(
     tracing::info!("meshd {} started on {}", env!("CARGO_PKG_VERSION"), daemon.settings.node_name);
 
     Ok((daemon, reconciler, exit_requests))
+}
+
+/// Wakes the readers only if the value differs, and says whether it did.
+fn update<T: PartialEq>(shared: &watch::Sender<T>, value: T) -> bool {
+    shared.send_if_modified(|old| std::mem::replace(old, value) != *old)
 }

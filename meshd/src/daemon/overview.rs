@@ -42,12 +42,7 @@ impl Daemon {
                 return NodeOverview { name, ..overview };
             }
         }
-        let member = self
-            .snapshot
-            .borrow()
-            .members
-            .get(&name)
-            .and_then(|member| member.as_ref().clone().ok());
+        let member = self.snapshot.borrow().member(&name).cloned();
         let what = format!("{name} does not answer {} through the mesh.", self.settings.node_name);
         NodeOverview {
             answered: false,

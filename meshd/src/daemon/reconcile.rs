@@ -10,14 +10,14 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
 
-use super::Daemon;
+use super::applied::Applied;
 use super::judge::Judge;
 use super::settings::VipMode;
+use super::{Daemon, update};
 use crate::api;
-use crate::host::{Change, Changes, Host, Pods};
+use crate::host::{Change, Changes, Flushes, Host, Pods};
 use crate::model::{Attachment, Block, Problem};
-use crate::plan::migration::Leftovers;
-use crate::plan::{self, Choices, Plan};
+use crate::plan::{self, Choices, Whereabouts};
 
 /// Between looks at what the kernel does not announce: sysctls, the firewall, the CNI configuration.
 pub(super) const REPAIR_INTERVAL: Duration = Duration::from_secs(2);
@@ -27,40 +27,6 @@ const REST_FACTOR: u32 = 3;
 
 /// A new pod, the blocks that its plugin was told of, and where the answer goes.
 pub(super) type Arrival = (Attachment, Vec<Block>, oneshot::Sender<PluginReply>);
-
-/// What is in force on the host.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub(super) struct Applied {
-    /// The blocks that pods can be added from.
-    pub(super) blocks: Vec<Block>,
-    pub(super) pods: usize,
-    pub(super) isolated_pods: usize,
-    pub(super) failure: Option<Problem>,
-    pub(super) leftovers: Leftovers,
-    /// Has all been listed that a new pod's address and policy depend on?
-    pub(super) informed: bool,
-    /// A former CNI's pods may hold addresses, and it is not known yet which.
-    pub(super) blind: bool,
-}
-
-impl Applied {
-    /// Whether pods can be added from `blocks`.
-    pub(super) fn answer(&self, blocks: &[Block], plan: &Plan) -> PluginReply {
-        match self.failure.iter().chain(&plan.problems).next() {
-            _ if blocks == self.blocks => Ok(self.leftovers.reserved.clone()),
-            Some(problem) if self.blocks.is_empty() => {
-                Err(format!("meshd is not ready: {} {}", problem.what, problem.fix))
-            }
-            None if self.blocks.is_empty() => {
-                Err("meshd is not ready: this node has no pod CIDR yet".into())
-            }
-            _ => Err(
-                "this node's pod CIDR has changed, and the runtime has not yet read the new one"
-                    .into(),
-            ),
-        }
-    }
-}
 
 /// Work that is due. What fails stays due, for the next round.
 #[derive(Default)]
@@ -76,6 +42,7 @@ pub(super) struct Reconciler {
     choices: Choices,
     host: Host,
     changes: Changes,
+    flushes: Flushes,
     pods: Pods,
     judge: Judge,
     arrivals: mpsc::Receiver<Arrival>,
@@ -108,6 +75,7 @@ impl Reconciler {
                 daemon.kernel_lacks.is_empty(),
             ))?,
             changes: Changes::open()?,
+            flushes: Flushes::default(),
             judge: Judge::open(&daemon.run_dir, &pods),
             pods,
             arrivals,
@@ -152,6 +120,7 @@ impl Reconciler {
                 _ = last_good.changed() => daemon.reachability.send_modify(|reach| reach.apiserver = *last_good.borrow()),
                 change = self.changes.next() => due.host |= change,
                 _ = self.arrivals.recv_many(&mut arrivals, usize::MAX) => {}
+                () = self.flushes.next() => due.inspection = true,
                 _ = repair.tick() => due.inspection = true,
             }
         }
@@ -164,7 +133,7 @@ impl Reconciler {
         }
         if due.host.facts {
             let facts = self.host.facts().await?;
-            if daemon.facts.send_if_modified(|old| std::mem::replace(old, facts) != *old) {
+            if update(&daemon.facts, facts) {
                 daemon.checker.check_all();
                 daemon.mesh.network_changed(&daemon.facts.borrow());
                 due.plan = true;
@@ -190,6 +159,9 @@ impl Reconciler {
         }
         self.rested = self.rested.max(Instant::now() + start.elapsed() * REST_FACTOR);
 
+        self.flushes.listen(
+            daemon.kernel_lacks.is_empty() && !self.judge.rules.policy.isolated.is_empty(),
+        )?;
         self.host.apply(&plan, &self.judge.rules, &self.pods, due.inspection).await?;
         // Checks of overlay addresses need the routes that were just made.
         if !plan.blocks.is_empty() {
@@ -232,7 +204,7 @@ impl Reconciler {
                 (daemon.snapshot.borrow(), daemon.facts.borrow(), daemon.reachability.borrow());
             daemon.mesh.move_peer(
                 name.clone(),
-                plan::whereabouts(&name, &self.choices, &snapshot, &facts, &reach),
+                Whereabouts::of(&name, &self.choices, &snapshot, &facts, &reach),
             );
         }
     }
@@ -272,7 +244,7 @@ impl Reconciler {
         for (_, blocks, reply) in arrivals.drain(..) {
             let _ = reply.send(applied.answer(&blocks, &plan));
         }
-        self.daemon.applied.send_if_modified(|old| std::mem::replace(old, applied) != *old);
+        update(&self.daemon.applied, applied);
         let problems = self.daemon.lasting_problems();
         for problem in problems.difference(&self.logged) {
             tracing::warn!("{} {}", problem.what, problem.fix);

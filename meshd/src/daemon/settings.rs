@@ -8,7 +8,7 @@ use clap::{Args, ValueEnum};
 use ipnetwork::IpNetwork;
 
 use crate::host;
-use crate::model::{Block, DEFAULT_PORT, HostPort, NodeName};
+use crate::model::{Block, DEFAULT_PORT, HostPort, NodeName, truncated};
 
 trait Switch {
     fn switch(self, default: &'static str) -> Self;
@@ -149,8 +149,7 @@ fn node_name(text: &str) -> Result<NodeName, &'static str> {
 }
 
 fn range(text: &str) -> Result<IpNetwork, String> {
-    let range = IpNetwork::from_str(text.trim())
-        .and_then(|range| IpNetwork::new(range.network(), range.prefix()));
+    let range = IpNetwork::from_str(text.trim()).map(truncated);
     range.map_err(|_| format!("{text:?} is not a range such as 192.168.0.0/16"))
 }
 

@@ -84,8 +84,7 @@ impl Writer {
         let Presence { mut public_endpoint, mut home_relays } =
             daemon.mesh.presence.borrow().clone();
         if self.started.elapsed() < SETTLING_TIME
-            && let Some(Ok(old)) =
-                daemon.snapshot.borrow().members.get(&daemon.settings.node_name).map(AsRef::as_ref)
+            && let Some(old) = daemon.snapshot.borrow().member(&daemon.settings.node_name)
             && old.home_relays.len() >= home_relays.len()
         {
             (public_endpoint, home_relays) =
@@ -115,20 +114,15 @@ impl Writer {
         member: Member,
     ) -> anyhow::Result<()> {
         let name = owner.name;
-        let is_published = |snapshot: &Snapshot| {
-            snapshot
-                .members
-                .get(name)
-                .is_some_and(|published| published.as_ref().as_ref() == Ok(&member))
-        };
+        let is_published = |snapshot: &Snapshot| snapshot.member(name) == Some(&member);
         let is_paused = self.has_rival()
             && self.written.as_ref().is_some_and(|(_, at, _)| at.elapsed() < CLONE_PAUSE);
         if !is_paused && !is_published(&daemon.snapshot.borrow()) {
-            let has_key = |old: &Result<Member, String>| {
-                old.as_ref().is_ok_and(|old| old.public_key == member.public_key)
-            };
-            let is_new_key =
-                !daemon.snapshot.borrow().members.get(name).is_some_and(|old| has_key(old));
+            let is_new_key = daemon
+                .snapshot
+                .borrow()
+                .member(name)
+                .is_none_or(|old| old.public_key != member.public_key);
             daemon.cluster.publish(owner, &member).await?;
             let repeated = self
                 .written

@@ -10,9 +10,8 @@ use meshd_cni::block::ROUTE_PROTOCOL;
 use nix::net::if_::{InterfaceFlags, if_nametoindex};
 use rtnetlink::Handle;
 use rtnetlink::packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
-use rtnetlink::packet_route::route::RouteHeader;
 
-use super::routing::{Entry, all_routes};
+use super::route::{self, MAIN};
 use crate::model::{
     HostFacts, INTERFACE, InterfaceAddress, Purpose, Slot, is_former_cni_link, is_routable,
     is_underlay_link,
@@ -57,9 +56,8 @@ pub(super) async fn gather(netlink: &Handle) -> anyhow::Result<HostFacts> {
         }));
     }
 
-    for route in all_routes(netlink).await?.iter().filter_map(Entry::of) {
-        if route.table == u32::from(RouteHeader::RT_TABLE_MAIN) && route.protocol != ROUTE_PROTOCOL
-        {
+    for route in route::all(netlink).await? {
+        if route.table == MAIN && route.protocol != ROUTE_PROTOCOL {
             match route.destination.prefix() {
                 0 => facts.lifelines.extend(route.gateway),
                 _ => facts.routes.push(route.destination),

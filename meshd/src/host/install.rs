@@ -13,14 +13,16 @@ const COMMAND: &str = "meshd";
 /// Containerd calls it for every pod, and k3s without Flannel does not provide it.
 const LOOPBACK: &str = "loopback";
 
-/// Takes the plugin from beside this program, unless there is none there and one is installed.
+/// Under these names, this program is the plugin.
+pub(crate) fn is_plugin(program: &Path) -> bool {
+    program.ends_with(PLUGIN) || program.ends_with(LOOPBACK)
+}
+
+/// A release has a small build of the plugin beside this program. `cargo install meshd` has not.
 pub(crate) fn programs(cni_bin_dir: &Path) -> anyhow::Result<()> {
     let own = env::current_exe()?;
-    let (source, target) = (own.with_file_name(PLUGIN), cni_bin_dir.join(PLUGIN));
-    if source.exists() || !target.exists() {
-        let missing = format!("keep {PLUGIN} in the same folder as meshd");
-        files::copy(&source, &target).context(missing)?;
-    }
+    let small = own.with_file_name(PLUGIN);
+    files::copy(if small.exists() { &small } else { &own }, &cni_bin_dir.join(PLUGIN))?;
     let loopback = cni_bin_dir.join(LOOPBACK);
     if !loopback.exists() {
         std::os::unix::fs::symlink(PLUGIN, &loopback)

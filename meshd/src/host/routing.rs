@@ -8,104 +8,18 @@ use futures::TryStreamExt;
 use ipnetwork::IpNetwork;
 use meshd_cni::block::ROUTE_PROTOCOL;
 use nix::net::if_::if_nametoindex;
-use rtnetlink::packet_route::AddressFamily;
 use rtnetlink::packet_route::address::AddressHeaderFlags;
-use rtnetlink::packet_route::route::{
-    RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteScope, RouteType,
-};
+use rtnetlink::packet_route::route::{RouteScope, RouteType};
 use rtnetlink::{Handle, LinkUnspec};
 
 use super::facts;
+use super::route::{self, Entry, MAIN};
 use super::routing_rules::{self, Rule, STEER_TABLE};
 use crate::model::{Attachment, INTERFACE, is_routable};
 use crate::plan::{Plan, Reach};
 
-pub(super) const MAIN: u32 = RouteHeader::RT_TABLE_MAIN as u32;
 /// Loses to any other CNI's route for the same block.
 const RESERVED_METRIC: u32 = 4096;
-
-/// A route, as far as meshd sets or reads one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Entry {
-    pub(super) table: u32,
-    pub(super) destination: IpNetwork,
-    metric: u32,
-    pub(super) protocol: u8,
-    /// Without one, the lookup goes on in the next table.
-    pub(super) link: Option<u32>,
-    source: Option<IpAddr>,
-    pub(super) gateway: Option<IpAddr>,
-}
-
-fn family(ip: IpAddr) -> AddressFamily {
-    if ip.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 }
-}
-
-impl Entry {
-    pub(super) fn of(message: &RouteMessage) -> Option<Self> {
-        let ip = |address: &RouteAddress| match address {
-            RouteAddress::Inet(ip) => Some(IpAddr::V4(*ip)),
-            RouteAddress::Inet6(ip) => Some(IpAddr::V6(*ip)),
-            _ => None,
-        };
-        let mut base: IpAddr = match message.header.address_family {
-            AddressFamily::Inet => Ipv4Addr::UNSPECIFIED.into(),
-            AddressFamily::Inet6 => Ipv6Addr::UNSPECIFIED.into(),
-            _ => return None,
-        };
-        let (mut table, mut metric) = (message.header.table.into(), 0);
-        let (mut link, mut source, mut gateway) = (None, None, None);
-        for attribute in &message.attributes {
-            match attribute {
-                RouteAttribute::Destination(address) => base = ip(address)?,
-                RouteAttribute::Table(id) => table = *id,
-                RouteAttribute::Priority(priority) => metric = *priority,
-                RouteAttribute::Oif(index) if message.header.kind != RouteType::Throw => {
-                    link = Some(*index)
-                }
-                RouteAttribute::PrefSource(address) => source = ip(address),
-                RouteAttribute::Gateway(address) => gateway = ip(address),
-                _ => {}
-            }
-        }
-        let destination = IpNetwork::new(base, message.header.destination_prefix_length).ok()?;
-        Some(Self {
-            table,
-            destination,
-            metric,
-            protocol: message.header.protocol.into(),
-            link,
-            source,
-            gateway,
-        })
-    }
-
-    /// Not the routes to pods, which the plugin makes.
-    fn is_the_daemons(&self, mesh: u32) -> bool {
-        self.protocol == ROUTE_PROTOCOL && (self.link == Some(mesh) || self.table == STEER_TABLE)
-    }
-
-    fn message(&self) -> RouteMessage {
-        let mut message = RouteMessage::default();
-        message.header.address_family = family(self.destination.ip());
-        message.header.destination_prefix_length = self.destination.prefix();
-        message.header.protocol = self.protocol.into();
-        message.header.kind =
-            if self.link.is_some() { RouteType::Unicast } else { RouteType::Throw };
-        message.attributes = vec![
-            RouteAttribute::Table(self.table),
-            RouteAttribute::Destination(self.destination.ip().into()),
-            RouteAttribute::Priority(self.metric),
-        ];
-        message.attributes.extend(self.link.map(RouteAttribute::Oif));
-        message.attributes.extend(self.source.map(|ip| RouteAttribute::PrefSource(ip.into())));
-        message
-    }
-}
-
-pub(super) async fn all_routes(netlink: &Handle) -> Result<Vec<RouteMessage>, rtnetlink::Error> {
-    netlink.route().get(RouteMessage::default()).execute().try_collect().await
-}
 
 fn wanted(plan: &Plan, mesh: u32) -> BTreeSet<Entry> {
     let mut routes = BTreeSet::new();
@@ -225,12 +139,13 @@ impl Routing {
                     .await
                     .context("cannot set the overlay address")?;
                 self.rules.clear();
-                let routes = all_routes(&self.netlink).await.context("cannot list routes")?;
-                routes
-                    .iter()
-                    .filter_map(Entry::of)
-                    .filter(|route| route.is_the_daemons(mesh))
-                    .collect()
+                let routes = route::all(&self.netlink).await.context("cannot list routes")?;
+                // Not the routes to pods, which the plugin makes.
+                let is_ours = |route: &Entry| {
+                    route.protocol == ROUTE_PROTOCOL
+                        && (route.link == Some(mesh) || route.table == STEER_TABLE)
+                };
+                routes.into_iter().filter(is_ours).collect()
             }
         };
         let rules = &routing_rules::wanted(plan) | &stand_ins.rules;
@@ -281,9 +196,8 @@ impl Routing {
 
     /// Not all of that table's routes name the interface, so they would outlive it.
     pub(super) async fn clear_steering(&self) -> anyhow::Result<()> {
-        let routes = all_routes(&self.netlink).await?;
-        for route in routes.iter().filter_map(Entry::of).filter(|route| route.table == STEER_TABLE)
-        {
+        let routes = route::all(&self.netlink).await?;
+        for route in routes.iter().filter(|route| route.table == STEER_TABLE) {
             self.netlink
                 .route()
                 .del(route.message())
@@ -296,7 +210,7 @@ impl Routing {
 
     /// Removes other programs' routes to these destinations from the main table.
     pub(super) async fn retire(&self, destinations: &[IpNetwork]) -> anyhow::Result<()> {
-        for route in all_routes(&self.netlink).await?.iter().filter_map(Entry::of) {
+        for route in route::all(&self.netlink).await? {
             if route.table == MAIN
                 && route.protocol != ROUTE_PROTOCOL
                 && destinations.contains(&route.destination)

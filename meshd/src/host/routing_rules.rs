@@ -7,12 +7,13 @@ use std::net::{IpAddr, SocketAddr};
 use anyhow::Context;
 use futures::TryStreamExt;
 use ipnetwork::IpNetwork;
+use meshd_cni::block::host_bits;
 use rtnetlink::packet_route::rule::{RuleAction, RuleAttribute, RuleMessage, RulePortRange};
 use rtnetlink::packet_route::{AddressFamily, IpProtocol};
 use rtnetlink::{Handle, IpVersion};
 
-use super::routing::MAIN;
-use crate::model::{BYPASS_MARK, STEER_MARK, Slot};
+use super::route::MAIN;
+use crate::model::{BYPASS_MARK, STEER_MARK, Slot, around};
 use crate::plan::{Plan, Reach};
 
 pub(super) const STEER_TABLE: u32 = 51830;
@@ -20,9 +21,9 @@ pub(super) const STEER_TABLE: u32 = 51830;
 const CLOSED_PRIORITY: u32 = 5182;
 const STEER_PRIORITY: u32 = 5183;
 const PODS_PRIORITY: u32 = 5184;
-/// Blocks are gathered into ranges this wide, so that most clusters need one rule per family.
-const RANGE_V4: u8 = 16;
-const RANGE_V6: u8 = 48;
+/// Blocks are gathered into a /16 or a /48, so that most clusters need one rule per family.
+const RANGE_BITS_V4: u8 = 32 - 16;
+const RANGE_BITS_V6: u8 = 128 - 48;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Rule {
@@ -43,14 +44,10 @@ pub(super) enum Rule {
 
 pub(super) fn wanted(plan: &Plan) -> BTreeSet<Rule> {
     let routed = plan.remote_blocks.iter().filter(|(_, reach)| **reach == Reach::Routed);
-    let ranges = plan.blocks.iter().chain(routed.map(|(block, _)| block)).filter_map(|block| {
+    let ranges = plan.blocks.iter().chain(routed.map(|(block, _)| block)).map(|block| {
         let cidr = block.cidr();
-        let range = IpNetwork::new(
-            cidr.ip(),
-            cidr.prefix().min(if cidr.is_ipv4() { RANGE_V4 } else { RANGE_V6 }),
-        )
-        .ok()?;
-        IpNetwork::new(range.network(), range.prefix()).ok().map(Rule::Pods)
+        let least = if cidr.is_ipv4() { RANGE_BITS_V4 } else { RANGE_BITS_V6 };
+        Rule::Pods(around(cidr.ip(), host_bits(cidr).max(least)))
     });
     plan.blocks
         .iter()

@@ -11,7 +11,7 @@ use rtnetlink::packet_route::RouteNetlinkMessage as Message;
 use rtnetlink::packet_route::link::LinkAttribute;
 
 use super::facts;
-use super::routing::Entry;
+use super::route::Entry;
 use crate::model::{INTERFACE, Slot, is_routable};
 
 /// What is worth looking at again.

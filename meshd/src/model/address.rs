@@ -84,6 +84,19 @@ pub(crate) fn is_private(ip: IpAddr) -> bool {
     }
 }
 
+/// The range that `ip` lies in, with this many bits left for hosts.
+pub(crate) fn around(ip: IpAddr, host_bits: u8) -> IpNetwork {
+    let prefix = IpNetwork::from(ip).prefix().saturating_sub(host_bits);
+    let range =
+        IpNetwork::new(ip, prefix).and_then(|range| IpNetwork::new(range.network(), prefix));
+    range.unwrap_or(ip.into())
+}
+
+/// With its host bits cleared.
+pub(crate) fn truncated(range: IpNetwork) -> IpNetwork {
+    around(range.ip(), meshd_cni::block::host_bits(range))
+}
+
 pub(crate) fn contains(outer: IpNetwork, inner: IpNetwork) -> bool {
     outer.prefix() <= inner.prefix() && outer.contains(inner.ip())
 }

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use ipnetwork::IpNetwork;
 
-use super::overlaps;
+use super::{overlaps, truncated};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct HostFacts {
@@ -66,7 +66,6 @@ impl HostFacts {
             .filter(|address| matches!(address.purpose, Purpose::Underlay | Purpose::Dormant));
         let subnets = own.map(|address| address.network);
         let mut needed = subnets.chain(self.lifelines.iter().map(|ip| IpNetwork::from(*ip)));
-        let found = needed.find(|needed| overlaps(*needed, range))?;
-        IpNetwork::new(found.network(), found.prefix()).ok()
+        needed.find(|needed| overlaps(*needed, range)).map(truncated)
     }
 }

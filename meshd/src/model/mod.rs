@@ -13,7 +13,9 @@ mod reachability;
 mod snapshot;
 mod workloads;
 
-pub(crate) use address::{HostPort, contains, is_private, is_routable, overlaps};
+pub(crate) use address::{
+    HostPort, around, contains, is_private, is_routable, overlaps, truncated,
+};
 pub(crate) use facts::{HostFacts, InterfaceAddress, Purpose};
 pub(crate) use identity::{NodeName, PublicKey};
 pub(crate) use labels::{Labels, Requirement, Selector};
@@ -21,6 +23,7 @@ pub(crate) use links::{is_former_cni_link, is_underlay_link, pod_links};
 pub(crate) use meshd_cni::attachment::{Attachment, PodName};
 pub(crate) use meshd_cni::block::{Block, Slot};
 pub(crate) use meshd_cni::port::{PortMapping, Protocol};
+pub(crate) use meshd_cni::sizes::{MAX_BATCH_BYTES, SEAL_OVERHEAD};
 pub(crate) use path::{PathKind, PathStatus, PeerId, Route, Traffic, TunnelEvent, Via};
 pub(crate) use policy::{Direction, Party, Policy, PolicyRule, Port};
 pub(crate) use problem::Problem;
@@ -39,5 +42,3 @@ pub(crate) const STEER_MARK: u32 = 0x10;
 pub(crate) const BYPASS_MARK: u32 = 0x20;
 /// The largest packet inside a tunnel: a jumbo frame with a relay's wrapper, and room to spare.
 pub(crate) const MAX_PACKET: u16 = 9216;
-/// What WireGuard adds to a packet.
-pub(crate) const SEAL_OVERHEAD: u16 = 32;

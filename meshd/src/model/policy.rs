@@ -24,7 +24,6 @@ impl std::fmt::Display for Direction {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Policy {
-    pub(crate) namespace: String,
     pub(crate) subjects: Selector,
     /// By [`Direction`]. Absent where the policy does not isolate its pods.
     pub(crate) rules: [Option<Vec<PolicyRule>>; 2],

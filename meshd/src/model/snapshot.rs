@@ -31,6 +31,13 @@ pub(crate) struct Snapshot {
     pub(crate) policies: BTreeMap<String, Arc<Policy>>,
 }
 
+impl Snapshot {
+    /// Unless the node has no MeshNode that can be read.
+    pub(crate) fn member(&self, name: &NodeName) -> Option<&Member> {
+        self.members.get(name)?.as_ref().as_ref().ok()
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Node {

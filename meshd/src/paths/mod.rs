@@ -8,6 +8,7 @@
 mod choice;
 mod churn;
 mod context;
+mod hearing;
 mod homes;
 mod loss;
 mod message;

@@ -1,17 +1,15 @@
-//! One peer: when it is awake, which paths it has, and what its messages mean.
+//! One peer: when it is awake, and which paths it has.
 
 use std::time::{Duration, Instant};
 
 use super::context::{Context, Link};
-use super::message::{Leg, Message, ProbeId, Seen, SenderState};
+use super::message::{Leg, ProbeId};
 use super::path::{Path, Source};
 use super::punch::Punch;
-use super::timing::{BUSY, DOWN, FRESH, LINGER, RETRY_QUIET, SHORTEST_KEEPALIVE, SURVEY, VISIT};
+use super::timing::{DOWN, FRESH, RETRY_QUIET, SURVEY, VISIT};
 use super::{Action, PathReport, PeerSpec};
-use crate::model::{PathKind, PeerHealth, PeerId, Route, TunnelEvent, Via};
+use crate::model::{PathKind, PeerHealth, PeerId, Route, Via};
 
-/// Packets in one report (half a second) from which on traffic may be filling a link by itself.
-const BULK_PACKETS: u32 = 500;
 /// Room for two punches. The oldest dead one makes way.
 const LEARNED_LIMIT: usize = 24;
 
@@ -42,9 +40,9 @@ pub(super) struct Peer {
     pub(super) wanted_until: Instant,
     pub(super) survey_until: Instant,
     /// The peer is talking to us, so state is kept, but this side does not need the path.
-    answering_until: Instant,
-    bulk_until: Instant,
-    apiserver_silent: bool,
+    pub(super) answering_until: Instant,
+    pub(super) bulk_until: Instant,
+    pub(super) apiserver_silent: bool,
     route: Option<Route>,
     next_token: u8,
 }
@@ -253,149 +251,5 @@ impl Peer {
         let kind = if self.health.down { PathKind::Down } else { PathKind::Idle };
         let pathless = PathReport { kind, route: self.route, round_trip: None, loss: 0.0 };
         self.selected().map_or(pathless, |path| path.report(cx))
-    }
-
-    pub(super) fn handle(&mut self, event: TunnelEvent, cx: &mut Context) {
-        match event {
-            TunnelEvent::Traffic(traffic) => {
-                self.busy_until = cx.now + BUSY;
-                self.wake_until(cx.now + LINGER);
-                if traffic.large {
-                    self.large_until = cx.now + BUSY;
-                }
-                if traffic.packets >= BULK_PACKETS {
-                    self.bulk_until = cx.now + BUSY;
-                }
-            }
-            TunnelEvent::Session(Via::Udp(_))
-            | TunnelEvent::Heard(Via::Udp(_))
-            | TunnelEvent::Control(Via::Udp(_), _)
-                if cx.site.tcp_only => {}
-            TunnelEvent::Session(via) => {
-                // Probes that left before there was a session went nowhere.
-                if self.trouble_since.is_some() {
-                    self.paths.iter_mut().for_each(Path::retry_now);
-                }
-                self.hear(via, cx);
-            }
-            TunnelEvent::Heard(via) => self.hear(via, cx),
-            TunnelEvent::Control(via, bytes) => {
-                if let Some(message) = Message::decode(&bytes) {
-                    self.receive(via, message, cx);
-                }
-            }
-        }
-    }
-
-    /// A path that the peer uses and this side has not proven is worth a probe, and casts doubt on
-    /// the selected one: the peer may have moved.
-    fn hear(&mut self, via: Via, cx: &Context) {
-        (self.heard, self.handshakes) = (Some((via, cx.now)), None);
-        self.answering_until = cx.now + VISIT;
-        let path = self.learn(via);
-        let unproven = !path.alive && path.invited_until.is_none_or(|until| until <= cx.now);
-        path.last_heard = Some(cx.now);
-        if unproven {
-            path.invited_until = Some(cx.now + FRESH);
-            path.retry_now();
-            self.probe_selected_now();
-        }
-    }
-
-    fn probe_selected_now(&mut self) {
-        let idle = |path: &&mut Path| Some(path.via) == self.selected && path.unanswered == 0;
-        self.paths.iter_mut().filter(idle).for_each(Path::retry_now);
-    }
-
-    fn receive(&mut self, via: Via, message: Message, cx: &mut Context) {
-        let round_trip = self.selected().and_then(|path| path.round_trip).unwrap_or_default();
-        match message {
-            Message::Ping { probe, state } => {
-                self.hear(via, cx);
-                self.last_ping = cx.now;
-                self.note(state);
-                self.follow(via, state, cx);
-                let seen = match via {
-                    Via::Udp(source) => Seen::From(source),
-                    Via::Relay(relay) => Seen::Relayed(cx.leg_to(relay)),
-                    _ => Seen::OnStream,
-                };
-                cx.send(
-                    self.id,
-                    via,
-                    &Message::Pong { probe, state: self.state(via, cx), seen },
-                    None,
-                );
-            }
-            Message::Pong { probe, state, seen } => {
-                self.note(state);
-                self.answered(probe, seen, cx);
-                self.hear(via, cx);
-            }
-            Message::MtuProbe { path, size } => {
-                cx.send(self.id, via, &Message::MtuAck { path, size }, None)
-            }
-            Message::MtuAck { path, size } => {
-                let probed = self.paths.iter_mut().filter(|probed| probed.token == path);
-                probed.for_each(|probed| probed.mtu.acknowledged(size, cx.now));
-            }
-            Message::Offer(_) | Message::Accept(_) if cx.site.tcp_only => {}
-            Message::Offer(addresses) => {
-                self.hear(via, cx);
-                if self.punch.offered(&addresses, round_trip, cx.now) {
-                    // A side that punches alone spoils the next try, so this must not be lost.
-                    let accept = Message::Accept(cx.nat.offer(&cx.site));
-                    (0..2).for_each(|_| cx.send(self.id, via, &accept, None));
-                }
-            }
-            Message::Accept(addresses) => self.punch.accepted(&addresses, round_trip, cx.now),
-        }
-    }
-
-    fn note(&mut self, state: SenderState) {
-        self.apiserver_silent = state.apiserver_silent;
-        // What was said before the peer chose a path may arrive after what it said since.
-        if state.selected {
-            let asked = Duration::from_secs(state.keepalive.into());
-            self.asked_keepalive = (state.keepalive > 0).then(|| asked.max(SHORTEST_KEEPALIVE));
-        }
-    }
-
-    /// A home uses the path that its node chose, so that one keepalive serves both.
-    fn follow(&mut self, via: Via, state: SenderState, cx: &Context) {
-        let theirs = self.paths.iter().find(|path| path.via == via && path.alive);
-        if state.selected
-            && self.asked_keepalive.is_some()
-            && !cx.warm.contains(&self.id)
-            && let Some((theirs, ours)) = theirs.zip(self.selected())
-            && self.rank(theirs, cx) <= self.rank(ours, cx)
-        {
-            self.selected = Some(via);
-        }
-    }
-
-    fn answered(&mut self, probe: ProbeId, seen: Seen, cx: &mut Context) {
-        let Some(path) = self.paths.iter_mut().find(|path| path.token == probe.path) else {
-            return;
-        };
-        let far_leg = match (path.via, seen) {
-            (Via::Relay(_), Seen::Relayed(leg)) => Some(leg),
-            _ => None,
-        };
-        let first_try = path.unanswered == 1;
-        if !path.answered(probe.sequence, far_leg, cx.now < self.bulk_until, cx) {
-            return;
-        }
-        if let (Via::Udp(_), Seen::From(address)) = (path.via, seen) {
-            let before = cx.nat.public();
-            cx.nat.seen(address, self.id, &cx.warm, &cx.site, cx.now);
-            let moved = before.is_some_and(|before| before.ip() != address.ip());
-            if let Some((_, quiet)) = self.overdue.take_if(|(overdue, _)| *overdue == probe)
-                && first_try
-                && !moved
-            {
-                cx.nat.mapping_expired(quiet, cx.now);
-            }
-        }
     }
 }

@@ -8,7 +8,7 @@ use meshd_cni::block::{host_bits, offset};
 
 use super::roster::Roster;
 use super::{Choices, Plan};
-use crate::model::{Block, HostFacts, Problem, contains, overlaps};
+use crate::model::{Block, HostFacts, Problem, around, contains, overlaps};
 
 /// Every claimed block has 256 addresses, so that names alone keep claims apart.
 const BLOCK_BITS: u8 = 8;
@@ -104,8 +104,6 @@ pub(super) fn own_blocks(
 fn free_blocks(pool: IpNetwork, roster: &Roster<'_>, facts: &HostFacts) -> Vec<Block> {
     let snapshot = roster.snapshot;
     let prefix = IpNetwork::from(pool.ip()).prefix() - BLOCK_BITS;
-    let around =
-        |ip: IpAddr, bits: u8| IpNetwork::new(ip, IpNetwork::from(ip).prefix() - bits).ok();
     let given = snapshot.nodes.values().flat_map(|node| &node.pod_cidrs);
     let members = snapshot.members.values().filter_map(|member| member.as_ref().as_ref().ok());
     let addresses = roster.addresses.keys().chain(members.flat_map(|member| &member.addresses));
@@ -113,14 +111,14 @@ fn free_blocks(pool: IpNetwork, roster: &Roster<'_>, facts: &HostFacts) -> Vec<B
         .chain(snapshot.claims.values().map(|claim| claim.block.cidr()))
         .chain(addresses.map(|ip| IpNetwork::from(*ip)))
         // The Service range is not published; it lies around its first address.
-        .chain(snapshot.service.vips.iter().filter_map(|vip| around(vip.ip(), 16)))
+        .chain(snapshot.service.vips.iter().map(|vip| around(vip.ip(), 16)))
         .chain(facts.routes.iter().copied().filter(|route| route.prefix() >= prefix))
         .filter(|range| overlaps(*range, pool))
         .collect();
     let count = host_bits(pool).checked_sub(BLOCK_BITS).map_or(0, |bits| 1u128 << bits.min(16));
     (0..count)
         .filter_map(|index| {
-            Block::new(around(offset(pool.network(), index << BLOCK_BITS), BLOCK_BITS)?).ok()
+            Block::new(around(offset(pool.network(), index << BLOCK_BITS), BLOCK_BITS)).ok()
         })
         .filter(|block| facts.clash(block.cidr()).is_none())
         .filter(|block| !taken.iter().any(|range| overlaps(*range, block.cidr())))

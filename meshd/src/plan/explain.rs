@@ -2,11 +2,11 @@
 
 use std::net::IpAddr;
 
-use ipnetwork::IpNetwork;
+use meshd_cni::block::offset;
 
 use super::policy::{self, Scene};
 use crate::model::explanation::{End, Explanation, Question, Ruling};
-use crate::model::{Block, Direction, NodeName, PodName};
+use crate::model::{Block, Direction, NodeName, PodName, Protocol, around};
 
 pub(crate) fn explain(scene: &Scene<'_>, question: &Question) -> Result<Explanation, String> {
     if !scene.snapshot.policies.is_empty() && !scene.workloads.complete {
@@ -24,10 +24,7 @@ pub(crate) fn explain(scene: &Scene<'_>, question: &Question) -> Result<Explanat
     let vip = scene.plan.vips.iter().find(|vip| vip.address.ip() == to.address);
     if let Some(target) = vip.and_then(|vip| vip.targets.first()) {
         route = format!("On {}, the VIP leads to {}: {}. ", scene.node, target.address, target.why);
-        (to, port) = (
-            at(scene, target.address.ip()),
-            Some((crate::model::Protocol::Tcp, target.address.port())),
-        );
+        (to, port) = (at(scene, target.address.ip()), Some((Protocol::Tcp, target.address.port())));
     }
     if vip.is_none()
         && to.node.is_none()
@@ -101,7 +98,7 @@ fn at(scene: &Scene<'_>, address: IpAddr) -> End {
     };
     let node = scene.snapshot.nodes.iter().find(|(name, node)| {
         node.internal_ips.contains(&address)
-            || blocks(scene, Some(name)).iter().any(|block| block.cidr().contains(address))
+            || Block::any_contains(blocks(scene, Some(name)), address)
     });
     End {
         address,
@@ -140,18 +137,14 @@ fn ends(scene: &Scene<'_>, text: &str) -> Result<Vec<End>, String> {
 
 /// The Service range is not published. The VIP is its first address, and it is no wider than a /12.
 fn looks_like_service(vip: IpAddr, address: IpAddr) -> bool {
-    let around = |bits: u8| IpNetwork::new(vip, IpNetwork::from(vip).prefix() - bits).ok();
-    let mut ranges = (8..=20)
-        .filter_map(around)
-        .filter(|range| meshd_cni::block::offset(range.network(), 1) == vip);
+    let mut ranges =
+        (8..=20).map(|bits| around(vip, bits)).filter(|range| offset(range.network(), 1) == vip);
     ranges.any(|range| range.contains(address))
 }
 
 /// With whether it is known to take the tunnel.
 fn way(scene: &Scene<'_>, from: &End, to: &End) -> (String, bool) {
-    let is_in_mesh = |end: &End| {
-        blocks(scene, end.node.as_ref()).iter().any(|block| block.cidr().contains(end.address))
-    };
+    let is_in_mesh = |end: &End| Block::any_contains(blocks(scene, end.node.as_ref()), end.address);
     let steering = &scene.plan.steering;
     let plain = match (&from.node, &to.node) {
         (Some(a), Some(b)) if a == b => format!("It stays on {a}."),

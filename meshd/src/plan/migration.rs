@@ -30,7 +30,7 @@ pub(crate) fn has_traces(snapshot: &Snapshot, facts: &HostFacts) -> bool {
 
 pub(crate) fn leftovers(scene: &Scene<'_>, facts: &HostFacts, migrating: bool) -> Leftovers {
     let Scene { node, plan, snapshot, workloads, attachments } = *scene;
-    let is_ours = |ip: &IpAddr| plan.blocks.iter().any(|block| block.cidr().contains(*ip));
+    let is_ours = |ip: &IpAddr| Block::any_contains(&plan.blocks, *ip);
     let is_inside =
         |block: &Block, route: IpNetwork| contains(block.cidr(), route) && block.cidr() != route;
     let mut found = Leftovers::default();

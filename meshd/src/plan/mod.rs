@@ -11,6 +11,7 @@ mod steering;
 #[cfg(test)]
 mod tests;
 mod vip;
+mod whereabouts;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -21,10 +22,10 @@ use ipnetwork::IpNetwork;
 use crate::model::{Block, Check, HostFacts, HostPort, NodeName, Problem, Reachability, Snapshot};
 pub(crate) use claims::Shortage;
 use peers::PeerPlan;
-pub(crate) use peers::{Whereabouts, whereabouts};
 use roster::Roster;
 use steering::Steering;
 use vip::Vip;
+pub(crate) use whereabouts::Whereabouts;
 
 /// The settings that a plan depends on.
 #[derive(Clone, Debug)]

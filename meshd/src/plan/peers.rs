@@ -1,19 +1,16 @@
-//! The other members of the mesh: their keys, their blocks, and where to look for them.
+//! The other members of the mesh: their keys, their blocks, and how those are routed.
 
 use std::collections::BTreeSet;
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 
 use ipnetwork::IpNetwork;
 
 use super::roster::Roster;
+use super::whereabouts::{self, Whereabouts};
 use super::{Choices, Plan, Reach};
 use crate::model::{
-    Block, DEFAULT_PORT, ENDPOINT_ANNOTATION, HostFacts, HostPort, Node, NodeName, Problem,
-    PublicKey, RELAY_LABEL, Reachability, Snapshot, contains, is_routable,
+    Block, HostFacts, Node, NodeName, Problem, PublicKey, RELAY_LABEL, Reachability, contains,
 };
-
-/// Endpoints in one annotation.
-const PINNED_LIMIT: usize = 4;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct PeerPlan {
@@ -25,44 +22,6 @@ pub(crate) struct PeerPlan {
     pub(crate) whereabouts: Whereabouts,
     pub(crate) relay: bool,
     pub(crate) apiserver: bool,
-}
-
-/// Where to look for a peer. Nothing else in a plan depends on it.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Whereabouts {
-    pub(crate) open: Vec<HostPort>,
-    pub(crate) public: Vec<HostPort>,
-    pub(crate) homes: Vec<NodeName>,
-}
-
-pub(crate) fn whereabouts(
-    name: &NodeName,
-    choices: &Choices,
-    snapshot: &Snapshot,
-    facts: &HostFacts,
-    reach: &Reachability,
-) -> Whereabouts {
-    let (Some(node), Some(Ok(member))) =
-        (snapshot.nodes.get(name), snapshot.members.get(name).map(AsRef::as_ref))
-    else {
-        return Whereabouts::default();
-    };
-    let port = member.port;
-    let at_port = |ip: &IpAddr| SocketAddr::new(*ip, port);
-    let interfaces = member.addresses.iter().map(at_port).map(HostPort::from);
-    let seen = node.external_ips.iter().map(at_port).chain(member.public_endpoint);
-    // A node behind 1:1 NAT does not know its public address, but kubelets do.
-    let servers = choices.servers.iter().cloned().chain(reach.apiserver.map(HostPort::from));
-    let servers =
-        servers.take_while(|_| node.control_plane).map(|server| HostPort { port, ..server });
-    Whereabouts {
-        open: candidates(
-            pinned(name, node, port, &mut Vec::new()).into_iter().chain(interfaces),
-            facts,
-        ),
-        public: candidates(servers.chain(seen.map(HostPort::from)), facts),
-        homes: member.home_relays.clone(),
-    }
 }
 
 impl PeerPlan {
@@ -84,12 +43,10 @@ pub(super) fn add(
     nodes.sort_by_key(|(name, node)| (**name != choices.node, node.created, *name));
     let mut keys = BTreeSet::new();
     for (name, node) in nodes {
-        let mut problems = Vec::new();
+        let mut problems = Vec::from_iter(whereabouts::problems(name, node));
         let apiserver = roster.runs_apiserver(name);
         let relay = relay_label(name, node, &mut problems).unwrap_or(apiserver);
-        let member = roster.member(name);
-        let port = member.map_or(DEFAULT_PORT, |member| member.port);
-        pinned(name, node, port, &mut problems);
+        let member = snapshot.member(name);
         let has_own_key = member.is_some_and(|member| keys.insert(member.public_key));
         let blocks = roster.blocks_of(name).to_vec();
         match (member, snapshot.members.get(name).map(AsRef::as_ref)) {
@@ -100,10 +57,10 @@ pub(super) fn add(
             (Some(member), _) if has_own_key && !blocks.is_empty() => {
                 let peer = PeerPlan {
                     key: member.public_key,
-                    port,
+                    port: member.port,
                     blocks,
                     addresses: Vec::new(),
-                    whereabouts: whereabouts(name, choices, snapshot, facts, reach),
+                    whereabouts: Whereabouts::of(name, choices, snapshot, facts, reach),
                     relay,
                     apiserver,
                 };
@@ -130,17 +87,6 @@ pub(super) fn add(
     route(choices, roster, facts, plan);
 }
 
-fn candidates(all: impl Iterator<Item = HostPort>, facts: &HostFacts) -> Vec<HostPort> {
-    let mut usable = Vec::new();
-    for candidate in all {
-        let ip = candidate.literal().map(|address| address.ip());
-        if ip.is_none_or(|ip| is_routable(ip) && !facts.holds(ip)) && !usable.contains(&candidate) {
-            usable.push(candidate);
-        }
-    }
-    usable
-}
-
 fn relay_label(name: &NodeName, node: &Node, problems: &mut Vec<Problem>) -> Option<bool> {
     let value = node.relay_label.as_ref()?;
     match value.to_ascii_lowercase().as_str() {
@@ -155,23 +101,6 @@ fn relay_label(name: &NodeName, node: &Node, problems: &mut Vec<Problem>) -> Opt
             None
         }
     }
-}
-
-fn pinned(name: &NodeName, node: &Node, port: u16, problems: &mut Vec<Problem>) -> Vec<HostPort> {
-    let text = node.endpoint_annotation.as_deref().unwrap_or_default();
-    let parts = text.split(|c: char| c == ',' || c.is_whitespace()).filter(|part| !part.is_empty());
-    let parsed = parts.take(PINNED_LIMIT).filter_map(|part| {
-        let report =
-            |error: &_| {
-                problems.push(Problem::new(
-            "BadEndpointAnnotation",
-            format!("The annotation {ENDPOINT_ANNOTATION} of {name} is ignored in part: {error}."),
-            "Correct it with `kubectl annotate --overwrite node`.",
-        ))
-            };
-        HostPort::parse(part, port).inspect_err(report).ok()
-    });
-    parsed.collect()
 }
 
 fn route(choices: &Choices, roster: &Roster<'_>, facts: &HostFacts, plan: &mut Plan) {

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use super::Choices;
 use super::blocks::Blocks;
-use crate::model::{Block, Member, NodeName, Problem, Snapshot, is_routable};
+use crate::model::{Block, NodeName, Problem, Snapshot, is_routable};
 
 pub(super) struct Roster<'a> {
     pub(super) snapshot: &'a Snapshot,
@@ -32,7 +32,7 @@ impl<'a> Roster<'a> {
         for &endpoint in &snapshot.endpoints {
             let ip = endpoint.ip();
             let on_interface =
-                |name| roster.member(name).is_some_and(|member| member.addresses.contains(&ip));
+                |name| snapshot.member(name).is_some_and(|member| member.addresses.contains(&ip));
             let mut control_plane = nodes.iter().take_while(|(_, node)| node.control_plane);
             let owner = control_plane.find(|(name, node)| {
                 node.internal_ips.contains(&ip)
@@ -60,10 +60,6 @@ impl<'a> Roster<'a> {
             }
         }
         roster
-    }
-
-    pub(super) fn member(&self, name: &NodeName) -> Option<&'a Member> {
-        self.snapshot.members.get(name)?.as_ref().as_ref().ok()
     }
 
     pub(super) fn blocks_of(&self, name: &NodeName) -> &[Block] {

@@ -1,14 +1,12 @@
 //! The socket that takes streams.
 
 use std::io::{self, ErrorKind};
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream};
+use std::net::{Ipv4Addr, SocketAddr, TcpStream};
 use std::time::Duration;
 
 use anyhow::Context;
-use socket2::{Domain, Socket, Type};
+use socket2::Type;
 use tokio::net::TcpListener;
-
-use crate::model::BYPASS_MARK;
 
 /// The kernel may have given `port` to some outgoing connection, such as one of an apiserver's to
 /// etcd, which can last for months. Then this takes any port, and the firewall leads `port` to it.
@@ -28,21 +26,10 @@ pub(crate) fn listen(port: u16) -> anyhow::Result<TcpListener> {
     })
 }
 
-/// On both families where the kernel has both.
 fn bind(port: u16) -> io::Result<TcpListener> {
-    let (socket, any): (_, SocketAddr) = match Socket::new(Domain::IPV6, Type::STREAM, None) {
-        Ok(socket) => (socket, (Ipv6Addr::UNSPECIFIED, port).into()),
-        Err(_) => {
-            (Socket::new(Domain::IPV4, Type::STREAM, None)?, (Ipv4Addr::UNSPECIFIED, port).into())
-        }
-    };
-    if any.is_ipv6() {
-        socket.set_only_v6(false)?;
-    }
+    let (socket, any) = crate::sockets::dual_stack(Type::STREAM)?;
     socket.set_reuse_address(true)?;
-    socket.set_nonblocking(true)?;
-    socket.set_mark(BYPASS_MARK)?;
-    socket.bind(&any.into())?;
+    socket.bind(&SocketAddr::new(any, port).into())?;
     socket.listen(1024)?;
     TcpListener::from_std(socket.into())
 }

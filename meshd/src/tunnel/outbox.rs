@@ -7,8 +7,8 @@ use std::ops::Range;
 use super::Tunnel;
 use super::parcels::Parcels;
 use super::stats::Drop;
-use super::udp::{MAX_BATCH_BYTES, MAX_SEGMENTS, SendAs, Socket};
-use crate::model::Via;
+use super::udp::{MAX_SEGMENTS, SendAs, Socket};
+use crate::model::{MAX_BATCH_BYTES, Via};
 
 #[derive(Default)]
 pub(super) struct Outbox {

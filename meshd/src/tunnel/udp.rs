@@ -3,19 +3,16 @@
 
 use std::io::{self, IoSlice};
 use std::mem::{self, size_of};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::ptr;
 
 use libc::c_int;
 use nix::sys::socket::{getsockopt, setsockopt, sockopt};
-use socket2::{Domain, MsgHdr, SockAddr, Type};
+use socket2::{MsgHdr, SockAddr, Type};
 
-use crate::model::BYPASS_MARK;
-
-/// The kernel's limits for one GSO send: its segments, and its bytes under an IPv6 header.
+/// The kernel's limit for one GSO send.
 pub(super) const MAX_SEGMENTS: usize = 64;
-pub(super) const MAX_BATCH_BYTES: usize = 65535 - 48;
 /// About 3 ms at the highest rate: rides out a worker losing its core, without a standing queue.
 const SOCKET_BUFFER: usize = 2 << 20;
 /// Datagrams, or GRO batches, taken in one call. Only the pages that they fill become resident.
@@ -64,24 +61,16 @@ impl Control {
 
 impl Socket {
     pub(super) fn bind(port: u16, offloads: bool) -> io::Result<Self> {
-        let (inner, any) = match socket2::Socket::new(Domain::IPV6, Type::DGRAM, None) {
-            Ok(socket) => (socket, IpAddr::from(Ipv6Addr::UNSPECIFIED)),
-            Err(_) => (
-                socket2::Socket::new(Domain::IPV4, Type::DGRAM, None)?,
-                Ipv4Addr::UNSPECIFIED.into(),
-            ),
-        };
+        let (inner, any) = crate::sockets::dual_stack(Type::DGRAM)?;
         // Path MTU is found by probing: never fragment, and believe no ICMP message.
         set_option(&inner, libc::IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_PROBE)?;
         if any.is_ipv6() {
-            inner.set_only_v6(false)?;
             let probe = libc::IPV6_PMTUDISC_PROBE;
             set_option(&inner, libc::IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER, probe)?;
             set_option(&inner, libc::IPPROTO_IPV6, libc::IPV6_DONTFRAG, 1)?;
         }
         inner.set_reuse_port(true)?;
-        inner.set_nonblocking(true)?;
-        inner.set_mark(BYPASS_MARK)?;
+
         setsockopt(&inner, sockopt::RcvBufForce, &SOCKET_BUFFER)
             .or_else(|_| setsockopt(&inner, sockopt::RcvBuf, &SOCKET_BUFFER))?;
         setsockopt(&inner, sockopt::SndBufForce, &SOCKET_BUFFER)

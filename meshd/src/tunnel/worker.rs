@@ -7,8 +7,8 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::offload::VirtioHeader;
 use super::pipeline::{Batch, Pipeline};
-use super::udp::{MAX_BATCH_BYTES, Receiver};
-use crate::model::Via;
+use super::udp::Receiver;
+use crate::model::{MAX_BATCH_BYTES, Via};
 
 /// A batch from the TUN ends after this many packets, or one full send, so the socket gets its turn.
 const READS_PER_BATCH: usize = 128;

@@ -4,11 +4,13 @@ use std::net::{IpAddr, SocketAddr, TcpStream, UdpSocket};
 use std::time::{Duration, SystemTime};
 
 use anyhow::ensure;
+use meshd_cni::block::offset;
 use simple_dns::{CLASS, Name, Packet, Question, TYPE};
 
 use super::{Patient, Report, scratch};
 use crate::cluster::{Cluster, blames_the_clock, discovery};
 use crate::host::redirect::Redirect;
+use crate::model::{around, is_routable};
 
 /// Outlasts one lost SYN.
 const ANSWER_TIME: Duration = Duration::from_secs(3);
@@ -34,14 +36,9 @@ fn cluster_dns(node: &Patient<'_>) -> Option<(IpAddr, String)> {
 /// server's range, or else by kubeadm's and k3s's defaults.
 pub(super) fn vip(node: &Patient<'_>) -> SocketAddr {
     let known = node.status.iter().flat_map(|status| &status.vips).map(|vip| vip.address).next();
-    let beside_dns = cluster_dns(node).filter(|(dns, _)| crate::model::is_routable(*dns)).and_then(
-        |(dns, _)| {
-            let range =
-                ipnetwork::IpNetwork::new(dns, ipnetwork::IpNetwork::from(dns).prefix() - 8)
-                    .ok()?;
-            Some(meshd_cni::block::offset(range.network(), 1))
-        },
-    );
+    let beside_dns = cluster_dns(node)
+        .filter(|(dns, _)| is_routable(*dns))
+        .map(|(dns, _)| offset(around(dns, 8).network(), 1));
     let is_rancher = node.places.host_root.join("var/lib/rancher").exists();
     known.unwrap_or(
         (beside_dns.unwrap_or([10, if is_rancher { 43 } else { 96 }, 0, 1].into()), 443).into(),

@@ -14,7 +14,9 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 
 use super::Plan;
-use crate::model::{Attachment, Direction, NodeName, Policy, Protocol, Slot, Snapshot, Workloads};
+use crate::model::{
+    Attachment, Block, Direction, NodeName, PodName, Policy, Protocol, Slot, Snapshot, Workloads,
+};
 use compile::Compiler;
 
 /// All that decides what this node's pods may do.
@@ -82,10 +84,7 @@ impl Scene<'_> {
     }
 
     pub(super) fn is_in_blocks_of(&self, node: &NodeName, ip: IpAddr) -> bool {
-        self.plan
-            .peers
-            .get(node)
-            .is_some_and(|peer| peer.blocks.iter().any(|block| block.cidr().contains(ip)))
+        self.plan.peers.get(node).is_some_and(|peer| Block::any_contains(&peer.blocks, ip))
     }
 
     /// The policies of a namespace, by `namespace/name`.
@@ -153,9 +152,7 @@ pub(crate) fn departed(scene: &Scene<'_>, old: &Rules, new: &Rules) -> BTreeSet<
             (members, new.sets.get(id))
         {
             gone.extend(
-                old.difference(new).filter(|ip| {
-                    !scene.plan.blocks.iter().any(|block| block.cidr().contains(**ip))
-                }),
+                old.difference(new).filter(|ip| !Block::any_contains(&scene.plan.blocks, **ip)),
             );
         }
     }
@@ -170,7 +167,7 @@ pub(crate) fn departed(scene: &Scene<'_>, old: &Rules, new: &Rules) -> BTreeSet<
 /// The policies that isolate a pod of the cluster, each with whether it allows this connection.
 pub(crate) fn verdicts(
     scene: &Scene<'_>,
-    name: &crate::model::PodName,
+    name: &PodName,
     direction: Direction,
     other: IpAddr,
     port: Option<(Protocol, u16)>,

@@ -7,7 +7,7 @@ use meshd_cni::attachment::AttachmentId;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::model::{Labels, NamedPort, Pod, PodName};
+use crate::model::{Labels, NamedPort, Pod};
 use crate::plan::tests::{World, parse};
 use reference::{Citizen, PORTS, PROTOCOLS, citizens};
 
@@ -196,40 +196,16 @@ fn what_is_not_known_is_closed_and_what_was_judged_stays() {
 #[test]
 fn an_ip_block_around_a_node_covers_its_overlay_address() {
     let mut town = Town::new();
-    town.set_policies(&[("x", json!({ "policyTypes": ["Ingress"], "ingress": [{ "from": [{ "ipBlock": { "cidr": "192.168.2.0/24" } }] }] }))]);
-    let rules = town.plan(&PolicyPlan::default()).rules;
-    for (source, expected) in
-        [("192.168.2.10", true), ("10.244.2.1", true), ("10.244.3.1", false), ("10.244.2.3", false)]
-    {
-        assert_eq!(
-            passes(
-                &rules,
-                Direction::Ingress,
-                parse("10.244.1.2"),
-                parse(source),
-                (Protocol::Tcp, 80)
-            ),
-            expected,
-            "{source}"
-        );
-    }
-    let all_but = json!({ "ipBlock": { "cidr": "0.0.0.0/0", "except": ["192.168.2.0/24"] } });
-    town.set_policies(&[(
-        "x",
-        json!({ "policyTypes": ["Ingress"], "ingress": [{ "from": [all_but] }] }),
-    )]);
-    let rules = town.plan(&PolicyPlan::default()).rules;
-    for (source, expected) in [("10.244.2.1", false), ("10.244.3.1", true), ("10.244.2.3", true)] {
-        assert_eq!(
-            passes(
-                &rules,
-                Direction::Ingress,
-                parse("10.244.1.2"),
-                parse(source),
-                (Protocol::Tcp, 80)
-            ),
-            expected,
-            "{source}"
-        );
+    let sources = ["192.168.2.10", "10.244.2.1", "10.244.3.1", "10.244.2.3"];
+    for (block, expected) in [
+        (json!({ "cidr": "192.168.2.0/24" }), [true, true, false, false]),
+        (json!({ "cidr": "0.0.0.0/0", "except": ["192.168.2.0/24"] }), [false, false, true, true]),
+    ] {
+        let ingress = json!([{ "from": [{ "ipBlock": block }] }]);
+        town.set_policies(&[("x", json!({ "policyTypes": ["Ingress"], "ingress": ingress }))]);
+        let (rules, pod) = (town.plan(&PolicyPlan::default()).rules, parse("10.244.1.2"));
+        let passes =
+            |source| passes(&rules, Direction::Ingress, pod, parse(source), (Protocol::Tcp, 80));
+        assert_eq!(sources.map(passes), expected, "{block}");
     }
 }
