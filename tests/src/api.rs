@@ -5,9 +5,10 @@ use std::net::IpAddr;
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use crate::host::{Host, Process};
-use crate::light::Node;
+use crate::host::Host;
+use crate::node::Node;
 use crate::pod::Pod;
+use crate::process::Process;
 use crate::wait::eventually;
 
 pub struct Api {

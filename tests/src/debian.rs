@@ -1,68 +1,60 @@
-//! Debian's packages of any suite and architecture, fetched without touching the machine's own lists.
+//! Debian's packages: installed on the machine, or unpacked into the cache.
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::Result;
 
+use crate::architecture::Architecture;
 use crate::command::{Run, shell};
 use crate::tools;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Architecture {
-    /// meshd's name for it, and then those of images, Debian, Rust, GCC and QEMU.
-    pub name: &'static str,
-    pub oci: (&'static str, Option<&'static str>),
-    pub debian: &'static str,
-    pub rust: &'static str,
-    pub gcc: &'static str,
-    pub qemu: &'static str,
-    /// The oldest that has it: a newer nft writes sets that a host's older one cannot list.
-    pub suite: &'static str,
+pub fn install(packages: &str) -> Result<()> {
+    let is_installed = |package: &&str| {
+        let status =
+            Command::new("dpkg-query").args(["-W", "-f=${db:Status-Status}", package]).text();
+        status.is_ok_and(|status| status.contains("installed") && !status.contains("not-"))
+    };
+    let missing = packages
+        .split_whitespace()
+        .filter(|package| !is_installed(package))
+        .collect::<Vec<_>>()
+        .join(" ");
+    if !missing.is_empty() {
+        eprintln!("Installing with apt: {missing}");
+        let install = "DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=300 install -y --no-install-recommends";
+        shell(&format!("apt-get update || true; {install} {missing}")).text()?;
+    }
+    Ok(())
 }
 
-#[rustfmt::skip]
-pub const ARCHITECTURES: [Architecture; 4] = [
-    Architecture { name: "amd64", oci: ("amd64", None), debian: "amd64", suite: "bookworm",
-        rust: "x86_64-unknown-linux-gnu", gcc: "x86_64-linux-gnu", qemu: "x86_64" },
-    Architecture { name: "arm64", oci: ("arm64", None), debian: "arm64", suite: "bookworm",
-        rust: "aarch64-unknown-linux-gnu", gcc: "aarch64-linux-gnu", qemu: "aarch64" },
-    Architecture { name: "armv7", oci: ("arm", Some("v7")), debian: "armhf", suite: "bookworm",
-        rust: "armv7-unknown-linux-gnueabihf", gcc: "arm-linux-gnueabihf", qemu: "arm" },
-    Architecture { name: "riscv64", oci: ("riscv64", None), debian: "riscv64", suite: "trixie",
-        rust: "riscv64gc-unknown-linux-gnu", gcc: "riscv64-linux-gnu", qemu: "riscv64" },
-];
-
-impl Architecture {
-    pub fn native() -> Self {
-        ARCHITECTURES
-            .into_iter()
-            .find(|one| one.qemu == std::env::consts::ARCH)
-            .unwrap_or(ARCHITECTURES[0])
-    }
-
-    /// A folder in the cache with these packages, and all that they need if `whole` is set.
-    pub fn root(self, packages: &str, whole: bool) -> Result<PathBuf> {
-        let name = format!(
-            "{}-{}",
-            self.name,
-            packages.replace([' ', '?', '(', ')', '^', '$', '*', '[', ']', '\''], "+")
-        );
-        tools::cached(tools::cache()?, &name, |directory| {
-            unpack(directory, self.suite, self, packages, whole)
-        })
-    }
+/// Unpacks packages of the machine's own distribution, without their dependencies, into the cache.
+pub(crate) fn unpacked(cache: &Path, packages: &str) -> Result<PathBuf> {
+    tools::cached(cache, &packages.replace(' ', "+"), |directory| {
+        eprintln!("Unpacking into {}: {packages}", cache.display());
+        shell("apt-get update || true").text()?;
+        download(directory, "apt-get", packages)
+    })
 }
 
+/// The same, with every dependency that the machine lacks.
+pub(crate) fn with_dependencies(packages: &str) -> Result<PathBuf> {
+    tools::cached(tools::cache()?, &format!("whole-{}", packages.replace(' ', "+")), |directory| {
+        download(directory, "apt-get", &needed_for("apt-get", packages)?)
+    })
+}
+
+/// Of any suite and architecture, without touching the machine's own lists.
 pub(crate) fn unpack(
     directory: &Path,
-    suite: &str,
     architecture: Architecture,
     packages: &str,
     whole: bool,
 ) -> Result<()> {
+    let suite = architecture.suite;
     eprintln!("Unpacking from Debian {suite} for {}: {packages}", architecture.name);
-    tools::install("debian-archive-keyring")?;
+    install("debian-archive-keyring")?;
     let sources = shell("apt-get indextargets --format '$(REPO_URI)' 'Label: Debian'").text()?;
     let (mirror, state) =
         (sources.lines().next().unwrap_or("https://deb.debian.org/debian"), tempfile::tempdir()?);
@@ -78,19 +70,19 @@ pub(crate) fn unpack(
     );
     shell(&format!("mkdir -p {at}/lists/partial {at}/cache; touch {at}/status; {apt} update"))
         .text()?;
-    let packages = if whole { with_dependencies(&apt, packages)? } else { packages.into() };
+    let packages = if whole { needed_for(&apt, packages)? } else { packages.into() };
     download(directory, &apt, &packages)
 }
 
 /// All that `apt` would install for these.
-pub(crate) fn with_dependencies(apt: &str, packages: &str) -> Result<String> {
+fn needed_for(apt: &str, packages: &str) -> Result<String> {
     let needed = format!(
         "{apt} install --simulate --reinstall --no-install-recommends {packages} | awk '/^Inst/ {{ print $2 }}'"
     );
     Ok(shell(&needed).text()?.replace('\n', " "))
 }
 
-pub(crate) fn download(directory: &Path, apt: &str, packages: &str) -> Result<()> {
+fn download(directory: &Path, apt: &str, packages: &str) -> Result<()> {
     let script = format!(
         "{apt} download {packages}; for deb in *.deb; do dpkg-deb -x $deb .; rm $deb; done"
     );

@@ -4,7 +4,8 @@ use std::net::IpAddr;
 
 use anyhow::Result;
 
-use crate::host::{Host, Process};
+use crate::host::Host;
+use crate::process::Process;
 
 pub struct NameServer {
     host: Host,

@@ -9,13 +9,14 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
+use crate::architecture::Architecture;
 use crate::command::{Run, shell};
-use crate::debian::Architecture;
-use crate::host::{Host, Process};
-use crate::light::Node;
+use crate::host::Host;
+use crate::node::Node;
+use crate::process::Process;
 use crate::site::Site;
 use crate::wait::eventually_within;
-use crate::{CONFLIST, tools};
+use crate::{CONFLIST, debian, tools};
 
 /// Emulation is slow.
 const PATIENCE: Duration = Duration::from_secs(180);
@@ -32,7 +33,7 @@ pub struct Guest {
 
 impl Guest {
     /// Takes the place of an enrolled node, with its address and credentials. `add` may put more
-    /// into the guest's root folder.
+    /// into the guest's root folder, such as systemd, which then becomes its first process.
     pub fn boot(
         site: &Site,
         node: &Node,
@@ -46,7 +47,7 @@ impl Guest {
             "riscv64" => ("riscv64", "virt", "device", "ttyS0"),
             _ => ("amd64", "pc -cpu max", "pci,romfile=", "ttyS0"),
         };
-        tools::install("kmod xz-utils")?;
+        debian::install("kmod xz-utils")?;
         let system = architecture.root(&format!("linux-image-{flavour} busybox-static"), true)?;
         let root = node.path("/run/guest");
         std::fs::create_dir(&root)?;
@@ -70,7 +71,8 @@ impl Guest {
             date -s @$now; hostname {name}
             for module in /modules/*; do insmod $module; done
             ip link set lo up; ip link set eth0 up; ip addr add {ip}/24 dev eth0; ip route add default via {gateway}
-            exec nc -ll -p 23 -e /bin/sh",
+            [ -x /lib/systemd/systemd ] || exec nc -ll -p 23 -e /bin/sh
+            nc -ll -p 23 -e /bin/sh & exec /lib/systemd/systemd",
             gateway = node.sh("ip route show default | cut -d' ' -f3")?,
         );
         node.write("/run/guest/init", &init)?;
@@ -111,7 +113,11 @@ impl Guest {
             "meshd run --node-name {} --kubeconfig /etc/meshd/kubeconfig >/tmp/meshd.log 2>&1 &",
             self.name
         ))?;
-        self.eventually(&format!("cat /tmp/meshd.log; test -f {CONFLIST}")).map(drop)
+        self.await_meshd()
+    }
+
+    pub fn await_meshd(&self) -> Result<()> {
+        self.eventually(&format!("cat /tmp/meshd.log || true; test -f {CONFLIST}")).map(drop)
     }
 
     /// A pod that serves a page on port 80. Returns its address, and the words that run a command in it.

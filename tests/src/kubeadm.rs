@@ -9,11 +9,11 @@ use anyhow::{Context, Result, ensure};
 use ipnetwork::IpNetwork;
 use serde_json::{Value, json};
 
-use crate::host::{Host, Place, Process};
-use crate::images::{self, CONTROL_PLANE, ETCD_TAG, EVERY_NODE, FOLDER, REGISTRY};
+use crate::cluster_images::{self, CONTROL_PLANE, ETCD_TAG, EVERY_NODE, FOLDER, REGISTRY};
+use crate::host::Host;
 use crate::kubectl::{Kubectl, kubeconfig};
-use crate::lab::Lab;
-use crate::site::{Nat, Site};
+use crate::place::Place;
+use crate::process::Process;
 use crate::tools::{self, COREDNS, KUBERNETES};
 use crate::wait::{eventually, eventually_within};
 
@@ -71,7 +71,7 @@ pub struct Kubeadm {
 impl Kubeadm {
     /// Runs `kubeadm init` on the host's private address. No network plugin is installed.
     pub fn init(cp: &Host, options: &KubeadmOptions) -> Result<Self> {
-        images::build()?;
+        cluster_images::build()?;
         crate::image::meshd(&tools::product()?)?.write(&cp.path("/lab/shared/meshd.tar"), false)?;
         let processes = Mutex::new(prepare(cp, &options.node, CONTROL_PLANE)?);
         let skipped = if options.kube_proxy { vec![] } else { vec!["addon/kube-proxy"] };
@@ -130,8 +130,7 @@ impl Kubeadm {
         cp.sh("kubeadm init --config /etc/kubeadm.yaml")?;
 
         let kubectl = Kubectl::become_admin(cp)?;
-        // This CoreDNS is older than the options in kubeadm's Corefile.
-        kubectl.run("-n kube-system get configmap coredns -o yaml | sed -E '/^ *disable /d; s,/etc/resolv.conf,127.0.0.1:1,; /^ *loop$/d' | kubectl replace -f -")?;
+        kubectl.run(cluster_images::MEND_COREFILE)?;
         let services: IpNetwork =
             options.service_cidr.split(',').next().context("no range")?.parse()?;
         let nth = |index| services.iter().nth(index).context("the Service range is too small");
@@ -224,42 +223,6 @@ impl Kubeadm {
     pub fn ask_vip(&self, from: &Place) -> Result<String> {
         let url = format!("https://{}/version", SocketAddr::new(self.vip, 443));
         from.sh(&format!("curl -fsS --connect-timeout 3 --cacert /etc/kubernetes/pki/ca.crt {url}"))
-    }
-}
-
-/// The cluster that meshd is for: a control plane on a private address behind 1:1 NAT, and a worker
-/// behind a home router.
-pub struct TwoSites {
-    pub cp: Host,
-    pub pi: Host,
-    pub cloud: Site,
-    pub home: Site,
-    /// The apiserver's address from outside.
-    pub public: SocketAddr,
-    pub lab: Lab,
-}
-
-impl TwoSites {
-    /// The machines, with nothing running on them.
-    pub fn new() -> Result<Self> {
-        let lab = Lab::new()?;
-        let (cloud, home) =
-            (lab.site(Nat::OneToOne, "10.0.0")?, lab.site(Nat::Unfiltered, "192.168.1")?);
-        let (cp, pi) = (cloud.host("cp")?, home.host("pi")?);
-        Ok(Self { public: (cloud.public_ip(&cp), 6443).into(), cp, pi, cloud, home, lab })
-    }
-
-    pub fn init(&self, mut options: KubeadmOptions) -> Result<Kubeadm> {
-        options.addresses.push(self.public.ip());
-        Kubeadm::init(&self.cp, &options)
-    }
-
-    /// Both nodes, joined through the public address.
-    pub fn cluster(&self, options: KubeadmOptions) -> Result<Kubeadm> {
-        let worker = NodeOptions { ip: None, ..options.node.clone() };
-        let cluster = self.init(options)?;
-        cluster.join(&self.pi, self.public, &worker)?;
-        Ok(cluster)
     }
 }
 

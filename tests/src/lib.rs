@@ -4,39 +4,51 @@
 //! process that made it does, however that ends, so labs leave nothing behind and can run side by side.
 
 mod api;
+pub mod architecture;
 mod cgroup;
+pub mod cluster_images;
 pub mod command;
+mod counter;
 pub mod debian;
 mod delay;
 mod dns;
 mod guest;
 mod host;
 pub mod image;
-pub mod images;
 mod kubeadm;
 mod kubectl;
 mod lab;
 mod light;
 pub mod manifests;
+mod node;
+pub mod oci;
+mod place;
 mod pod;
+mod process;
 pub mod reference;
 mod site;
+mod status;
 pub mod tools;
 pub mod traffic;
+mod two_sites;
 mod wait;
 mod wireguard;
 
 pub use api::Api;
 pub use dns::NameServer;
 pub use guest::Guest;
-pub use host::{Host, NODE_PATH, Place, Process};
-pub use kubeadm::{Kubeadm, KubeadmOptions, NodeOptions, TwoSites};
+pub use host::Host;
+pub use kubeadm::{Kubeadm, KubeadmOptions, NodeOptions};
 pub use kubectl::Kubectl;
 pub use lab::Lab;
-pub use light::{Light, LightOptions, Node};
+pub use light::{Light, LightOptions};
+pub use node::Node;
+pub use place::{NODE_PATH, Place};
 pub use pod::{CONFLIST, Cni, Pod};
+pub use process::Process;
 pub use site::{Nat, Site};
-pub use wait::{eventually, eventually_within};
+pub use two_sites::TwoSites;
+pub use wait::{eventually, eventually_not, eventually_within};
 pub use wireguard::WireGuard;
 
 /// A test that panicked has already failed, and the others may go on.

@@ -2,26 +2,21 @@
 //! daemons on the hosts, and Node objects written by hand.
 
 use std::net::{IpAddr, SocketAddr};
-use std::ops::Deref;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicU16, Ordering};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use ipnetwork::IpNetwork;
 use serde_json::{Value, json};
 
-use crate::host::{Host, Process};
 use crate::kubectl::{Kubectl, kubeconfig};
 use crate::lock;
-use crate::pod::{Cni, Pod};
+use crate::node::{KUBECONFIG, Node};
+use crate::process::Process;
 use crate::site::Site;
-use crate::traffic::Server;
 use crate::wait::eventually;
 
 const PKI: &str = "/lab/shared/pki";
-const KUBECONFIG: &str = "/etc/meshd/kubeconfig";
-const KUBELET_PORT: u16 = 10250;
 
 #[derive(Clone)]
 pub struct LightOptions {
@@ -49,17 +44,6 @@ pub struct Light {
     site: u8,
     nodes: AtomicU16,
     _etcd: Process,
-}
-
-pub struct Node {
-    pub host: Host,
-    /// The address in its Node object.
-    pub internal_ip: IpAddr,
-    daemon: Mutex<Option<Process>>,
-    apiserver: Mutex<Option<Process>>,
-    variables: &'static str,
-    /// Stands in for the kubelet's port.
-    _kubelet: Server,
 }
 
 impl Light {
@@ -185,6 +169,11 @@ impl Light {
         })
     }
 
+    /// What a node's daemon would publish.
+    pub fn member(name: &str, spec: Value) -> Value {
+        json!({ "apiVersion": "meshd.internal/v1", "kind": "MeshNode", "metadata": { "name": name }, "spec": spec })
+    }
+
     /// A Node and a MeshNode that no machine stands behind, as JSON for `kubectl create`.
     pub fn stranger(&self, number: u16) -> String {
         let (name, [high, low]) = (format!("stranger{number}"), number.to_be_bytes());
@@ -200,7 +189,7 @@ impl Light {
         let mut key = [0; 32];
         fastrand::Rng::with_seed(number.into()).fill(&mut key);
         let spec = json!({ "publicKey": BASE64_STANDARD.encode(key), "addresses": [ip], "homeRelays": ["cp"] });
-        let member = json!({ "apiVersion": "meshd.internal/v1", "kind": "MeshNode", "metadata": { "name": name }, "spec": spec });
+        let member = Self::member(&name, spec);
         format!("{node}\n{member}\n")
     }
 
@@ -216,81 +205,5 @@ impl Light {
             .run(&format!("-n meshd-system patch pod anchor --subresource status -p '{status}'"))?;
         let subsets = json!([{ "addresses": [{ "ip": ip, "targetRef": pod }], "ports": ports }]);
         self.kubectl.apply(&json!({ "apiVersion": "v1", "kind": "Endpoints", "metadata": metadata, "subsets": subsets }))
-    }
-}
-
-impl Node {
-    fn new(site: &Site, host: Host, options: &LightOptions, vip: IpAddr) -> Result<Self> {
-        let has_ipv6 = options.pod_cidrs.iter().any(|cidr| cidr.contains(':'));
-        let ipv6 = has_ipv6.then(|| site.add_ipv6(&host)).transpose()?;
-        let internal_ip = ipv6.filter(|_| vip.is_ipv6()).unwrap_or(host.ip);
-        let (daemon, apiserver) = Default::default();
-        Ok(Self {
-            _kubelet: host.echo(KUBELET_PORT)?,
-            host,
-            internal_ip,
-            daemon,
-            apiserver,
-            variables: options.variables,
-        })
-    }
-
-    /// Starts the daemon with these shell assignments, killing any that ran, and does not wait.
-    pub fn launch(&self, variables: &str) -> Result<()> {
-        self.kill();
-        let (name, shared) = (&self.name, self.variables);
-        let level = std::env::var("MESHD_LOG").unwrap_or_default();
-        let script = format!(
-            "MESHD_LOG={level} {shared} {variables} exec meshd run --node-name {name} --kubeconfig {KUBECONFIG}"
-        );
-        *lock(&self.daemon) = Some(self.spawn("meshd", &script)?);
-        Ok(())
-    }
-
-    /// Like [`Self::launch`], but returns once pods can be added.
-    pub fn start(&self, variables: &str) -> Result<()> {
-        self.launch(variables)?;
-        self.await_ready()
-    }
-
-    pub fn await_ready(&self) -> Result<()> {
-        eventually(&format!("meshd on {}", self.name), || {
-            let status = self.status()?;
-            ensure!(status["node"]["ready"] == true, "{}", status["problems"]);
-            Ok(())
-        })
-    }
-
-    /// Ends the daemon as `kill -9` does.
-    pub fn kill(&self) {
-        *lock(&self.daemon) = None;
-    }
-
-    pub fn kill_apiserver(&self) {
-        *lock(&self.apiserver) = None;
-    }
-
-    pub fn with_daemon<T>(&self, work: impl FnOnce(&mut Process) -> Result<T>) -> Result<T> {
-        work(lock(&self.daemon).as_mut().context("the daemon is not running")?)
-    }
-
-    pub fn with_apiserver<T>(&self, work: impl FnOnce(&mut Process) -> Result<T>) -> Result<T> {
-        work(lock(&self.apiserver).as_mut().context("the apiserver is not running")?)
-    }
-
-    pub fn cni(&self) -> Result<Cni> {
-        Cni::new(&self.host)
-    }
-
-    pub fn pod(&self, name: &str) -> Result<Pod> {
-        self.cni()?.pod(name)
-    }
-}
-
-impl Deref for Node {
-    type Target = Host;
-
-    fn deref(&self) -> &Host {
-        &self.host
     }
 }

@@ -8,7 +8,8 @@ use anyhow::{Context, Result, anyhow};
 use serde_json::{Value, json};
 
 use crate::command::Run;
-use crate::host::{Host, Place};
+use crate::host::Host;
+use crate::place::Place;
 use crate::traffic::{ECHO, Server};
 
 pub const CONFLIST: &str = "/etc/cni/net.d/00-meshd.conflist";
@@ -27,6 +28,17 @@ impl Cni {
         let mut config = list["plugins"][0].clone();
         (config["name"], config["cniVersion"]) = (list["name"].clone(), json!("1.1.0"));
         Ok(Self::with_config(host, config))
+    }
+
+    /// The reference `bridge` plugin, set up as Flannel sets it up.
+    pub fn bridge(host: &Host, subnet: &str) -> Result<Self> {
+        host.sh("mkdir -p /opt/cni/bin; cp /lab/tools/newest/usr/lib*/cni/{bridge,host-local,loopback} /opt/cni/bin")?;
+        let ipam =
+            json!({ "type": "host-local", "subnet": subnet, "routes": [{ "dst": "0.0.0.0/0" }] });
+        Ok(Self::with_config(
+            host,
+            json!({ "cniVersion": "1.0.0", "name": "cbr0", "type": "bridge", "bridge": "cni0", "isGateway": true, "ipam": ipam }),
+        ))
     }
 
     pub fn with_config(host: &Host, config: Value) -> Self {

@@ -8,16 +8,18 @@ use std::sync::OnceLock;
 
 use anyhow::{Context, Result, anyhow, ensure};
 
+use crate::architecture::Architecture;
 use crate::command::{Run, shell};
-use crate::debian::{self, Architecture};
+use crate::debian;
 
 pub const KUBERNETES: &str = "1.34.3";
 pub const COREDNS: &str = "1.8.4";
+const ACTIONLINT: &str = "1.7.12";
 const HELM: &str = "4.2.0";
 const KUBERNETES_PROGRAMS: &str =
     "kube-apiserver kube-controller-manager kube-scheduler kube-proxy kubelet kubeadm kubectl";
 const INSTALLED: &str = "binutils ca-certificates conntrack curl ethtool faketime iperf3 iproute2 iptables iputils-ping \
-                         libseccomp2 nftables procps sockperf tcpdump util-linux";
+                         libseccomp2 nftables procps tcpdump util-linux";
 const UNPACKED: &str = "busybox-static containerd etcd-server runc";
 /// Taken from Debian's next release: older ones lack offloads.
 const NEWEST: &str = "wireguard-go containernetworking-plugins";
@@ -63,41 +65,6 @@ pub fn cached(cache: &Path, name: &str, make: impl FnOnce(&Path) -> Result<()>) 
     Ok(path)
 }
 
-pub fn install(packages: &str) -> Result<()> {
-    let is_installed = |package: &&str| {
-        let status =
-            Command::new("dpkg-query").args(["-W", "-f=${db:Status-Status}", package]).text();
-        status.is_ok_and(|status| status.contains("installed") && !status.contains("not-"))
-    };
-    let missing = packages
-        .split_whitespace()
-        .filter(|package| !is_installed(package))
-        .collect::<Vec<_>>()
-        .join(" ");
-    if !missing.is_empty() {
-        eprintln!("Installing with apt: {missing}");
-        let install = "DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=300 install -y --no-install-recommends";
-        shell(&format!("apt-get update || true; {install} {missing}")).text()?;
-    }
-    Ok(())
-}
-
-/// Unpacks packages of the machine's own distribution, without their dependencies, into the cache.
-pub fn unpacked(cache: &Path, packages: &str) -> Result<PathBuf> {
-    cached(cache, &packages.replace(' ', "+"), |directory| {
-        eprintln!("Unpacking into {}: {packages}", cache.display());
-        shell("apt-get update || true").text()?;
-        debian::download(directory, "apt-get", packages)
-    })
-}
-
-/// The same, with every dependency that the machine lacks.
-pub fn with_dependencies(packages: &str) -> Result<PathBuf> {
-    cached(cache()?, &format!("whole-{}", packages.replace(' ', "+")), |directory| {
-        debian::download(directory, "apt-get", &debian::with_dependencies("apt-get", packages)?)
-    })
-}
-
 fn fetch() -> Result<PathBuf> {
     ensure!(
         nix::unistd::geteuid().is_root(),
@@ -108,10 +75,15 @@ fn fetch() -> Result<PathBuf> {
     fs::create_dir_all(cache.join("bin"))?;
     let lock = File::create(cache.join("lock"))?;
     lock.lock()?;
-    install(INSTALLED)?;
-    let packages = unpacked(&cache, UNPACKED)?;
+    debian::install(INSTALLED)?;
+    let packages = debian::unpacked(&cache, UNPACKED)?;
     let newest = cached(&cache, "newest", |directory| {
-        debian::unpack(directory, NEWEST_SUITE, Architecture::native(), NEWEST, false)
+        debian::unpack(
+            directory,
+            Architecture { suite: NEWEST_SUITE, ..Architecture::native() },
+            NEWEST,
+            false,
+        )
     })?;
     let kubernetes = kubernetes(&cache, KUBERNETES)?;
     let folders = [
@@ -177,4 +149,20 @@ pub fn helm() -> Result<PathBuf> {
             .text()
             .map(drop)
     })
+}
+
+/// The program itself.
+pub fn actionlint() -> Result<PathBuf> {
+    let folder = cached(cache()?, "actionlint", |directory| {
+        let download = format!(
+            "release=https://github.com/rhysd/actionlint/releases/download/v{ACTIONLINT}/actionlint_{ACTIONLINT}
+             curl -fsSLO ${{release}}_linux_$arch.tar.gz; curl -fsSL ${{release}}_checksums.txt | sha256sum -c --ignore-missing
+             tar -xf actionlint_*.tar.gz actionlint; rm actionlint_*.tar.gz"
+        );
+        conda_or(&format!("actionlint={ACTIONLINT}"), "actionlint", &download)
+            .current_dir(directory)
+            .text()
+            .map(drop)
+    });
+    Ok(folder?.join("actionlint"))
 }

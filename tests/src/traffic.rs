@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow, ensure};
 use socket2::{SockRef, Socket};
 
-use crate::host::Place;
+use crate::place::Place;
 
 /// The port on which every light pod answers.
 pub const ECHO: u16 = 7;
@@ -199,28 +199,5 @@ impl Flow {
 impl Drop for Flow {
     fn drop(&mut self) {
         self.stop.store(true, Ordering::Relaxed);
-    }
-}
-
-/// Counts what an nftables expression matches among the packets that a router forwards.
-pub struct Counter {
-    place: Place,
-    table: String,
-}
-
-impl Place {
-    pub fn count(&self, expression: &str) -> Result<Counter> {
-        let table = format!("inet count{}", fastrand::u32(..));
-        self.nft(&format!("table {table} {{\nchain c {{\ntype filter hook forward priority -2;\n{expression} counter\n}}\n}}"))?;
-        Ok(Counter { place: self.clone(), table })
-    }
-}
-
-impl Counter {
-    pub fn bytes(&self) -> Result<u64> {
-        Ok(self
-            .place
-            .sh(&format!("nft list table {} | sed -n 's/.* bytes //p'", self.table))?
-            .parse()?)
     }
 }

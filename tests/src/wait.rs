@@ -31,3 +31,10 @@ pub fn eventually_within<T>(
         }
     }
 }
+
+/// Waits until `attempt` fails.
+pub fn eventually_not<T>(what: &str, mut attempt: impl FnMut() -> Result<T>) -> Result<()> {
+    eventually(what, || {
+        attempt().err().map(drop).ok_or_else(|| anyhow::anyhow!("it still succeeds"))
+    })
+}

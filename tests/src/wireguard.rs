@@ -8,7 +8,8 @@ use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use boringtun::x25519::{PublicKey, StaticSecret};
 
-use crate::host::{Host, Process};
+use crate::host::Host;
+use crate::process::Process;
 use crate::wait::eventually;
 
 pub struct WireGuard {

@@ -1,12 +1,12 @@
 //! Builds the binaries that users get.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
+use meshd_lab::architecture::Architecture;
 use meshd_lab::command::{Run, shell};
-use meshd_lab::debian::Architecture;
-use meshd_lab::tools;
+use meshd_lab::{debian, tools};
 
 const STATIC: &str = "-C target-feature=+crt-static";
 /// The plugin reads no network and prints no backtrace, so it can do without what serves those.
@@ -27,18 +27,22 @@ pub fn cargo() -> Command {
 
 /// Static, because the plugin is copied to hosts with any C library.
 pub fn for_architecture(architecture: Architecture, arguments: &[&str]) -> Result<Command> {
-    let (Architecture { rust, gcc, debian, .. }, mut cargo) = (architecture, cargo());
+    let (Architecture { rust, gcc, debian: port, .. }, mut cargo) = (architecture, cargo());
     cargo.args(arguments).args(["--locked", "--target", rust, "--target-dir"]);
     cargo.arg(tools::workspace().join("target")).env("RUSTFLAGS", STATIC);
     if architecture == Architecture::native() {
         return Ok(cargo);
     }
-    tools::install(&format!("gcc-{} libc6-dev-{debian}-cross", gcc.replace('_', "-")))?;
+    debian::install(&format!("gcc-{} libc6-dev-{port}-cross", gcc.replace('_', "-")))?;
     let variable = rust.replace('-', "_");
     cargo
         .env(format!("CARGO_TARGET_{}_LINKER", variable.to_uppercase()), format!("{gcc}-gcc"))
         .env(format!("CC_{variable}"), format!("{gcc}-gcc"));
-    if Command::new("rustup").args(["target", "add", rust]).text().is_err() {
+    let library =
+        Command::new("rustc").args(["--print", "target-libdir", "--target", rust]).text()?;
+    if !Path::new(&library).exists()
+        && Command::new("rustup").args(["target", "add", rust]).text().is_err()
+    {
         cargo
             .arg("-Zbuild-std=std,panic_abort")
             .env("RUSTC_BOOTSTRAP", "1")

@@ -5,8 +5,9 @@ use std::process::Command;
 
 use anyhow::Result;
 use clap::Args;
+use meshd_lab::architecture::Architecture;
 use meshd_lab::command::Run;
-use meshd_lab::tools;
+use meshd_lab::{debian, tools};
 
 const TARGETS: [&str; 6] = ["datagrams", "control", "streams", "offloads", "state", "cni"];
 const COVERAGE: &str = "-Cpasses=sancov-module -Cllvm-args=-sanitizer-coverage-level=4 \
@@ -24,25 +25,25 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    tools::install("g++")?;
+    debian::install("g++")?;
     let (root, folder) = (tools::workspace(), tools::workspace().join("target/fuzz"));
     fs::create_dir_all(&folder)?;
+    // With a target named, build scripts are spared the flags.
+    let native = Architecture::native().rust;
+    // One build of both would link the plugin's fuzzer into meshd's.
     for package in ["meshd", "meshd-cni"] {
         let mut cargo = crate::compile::cargo();
-        cargo
-            .args(["rustc", "-p", package, "--bin", package, "--features", "fuzz", "--"])
-            .args(COVERAGE.split(' '))
-            .show()?;
-        // The next ordinary build puts the program back.
-        fs::rename(root.join("target/debug").join(package), folder.join(package))?;
+        cargo.args(["build", "-p", package, "--features", "fuzz", "--target", native]);
+        cargo.arg("--target-dir").arg(folder.join("build")).env("RUSTFLAGS", COVERAGE).show()?;
     }
+    let programs = folder.join("build").join(native).join("debug");
     for target in TARGETS.into_iter().filter(|target| {
         arguments.targets.is_empty() || arguments.targets.iter().any(|name| name == target)
     }) {
         let (corpus, seeds) = (folder.join(target), root.join("tests/fuzz-seeds").join(target));
         fs::create_dir_all(&corpus)?;
         println!("Fuzzing {target}");
-        Command::new(folder.join(if target == "cni" { "meshd-cni" } else { "meshd" }))
+        Command::new(programs.join(if target == "cni" { "meshd-cni" } else { "meshd" }))
             .current_dir(&folder)
             .env("MESHD_FUZZ", target)
             .args([

@@ -41,10 +41,8 @@ fn the_promises_hold_and_nothing_leaks() -> Result<()> {
         .collect::<Result<_>>()?;
     let nodes = || edges.iter().map(|edge| &edge.node).chain([&near]);
     for edge in &edges {
-        eventually("a settled node", || {
-            edge.expect_vip(&["10.244.0.1:6443"])
-                .and(edge.sh("grep -o publicKey /var/lib/meshd/state.json | wc -l | grep 5"))
-        })?;
+        eventually("the overlay", || edge.expect_vip(&["10.244.0.1:6443"]))?;
+        edge.await_saved(5)?;
     }
     let before: Vec<_> = nodes().map(inventory).collect::<Result<_>>()?;
     let usage = || near.with_daemon(|daemon| Ok((daemon.descriptors()?, daemon.resident_kib()?)));

@@ -2,10 +2,10 @@
 
 use anyhow::Result;
 use meshd_lab::traffic::ECHO;
-use meshd_lab::{LightOptions, Nat, eventually};
+use meshd_lab::{LightOptions, Nat, eventually, eventually_not};
 use serde_json::json;
 
-use crate::fixture::{Cloud, eventually_not};
+use crate::fixture::Cloud;
 
 #[test]
 fn dual_stack_pods_use_both_families_and_are_masqueraded_in_both() -> Result<()> {

@@ -15,9 +15,7 @@ fn killing_any_daemon_breaks_no_connection_with_the_apiserver_up_or_down() -> Re
     for apiserver_is_up in [true, false] {
         if !apiserver_is_up {
             for node in [&*a, &*b, &cloud.cp] {
-                eventually("the saved state", || {
-                    node.sh("grep -o publicKey /var/lib/meshd/state.json | wc -l | grep 3")
-                })?;
+                node.await_saved(3)?;
             }
             cloud.cp.kill_apiserver();
         }
@@ -109,9 +107,7 @@ fn a_clock_set_back_by_years_and_a_suspend_break_no_connection() -> Result<()> {
     flows.into_iter().try_for_each(Flow::finish)?;
 
     // With no traffic, no peer has a reason to call first, and each refuses a's old timestamps.
-    eventually("the saved state", || {
-        a.sh("grep -o publicKey /var/lib/meshd/state.json | wc -l | grep 3")
-    })?;
+    a.await_saved(3)?;
     a.start(&with_wrong_clock(&a, "-5y")?)?;
     a.pod.reach(&b.pod)?.exchange(1 << 20)?;
     eventually("the cure", || {

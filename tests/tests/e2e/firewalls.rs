@@ -2,9 +2,9 @@
 
 use anyhow::{Result, ensure};
 use meshd_lab::traffic::ECHO;
-use meshd_lab::{Nat, eventually};
+use meshd_lab::{Nat, eventually, eventually_not};
 
-use crate::fixture::{Cloud, Edge, eventually_not};
+use crate::fixture::{Cloud, Edge};
 
 /// Two public nodes, of which `a` is to get a firewall.
 struct Scene {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use meshd_lab::traffic::{ECHO, Flow, Server};
-use meshd_lab::{Host, Lab, Light, LightOptions, Nat, Node, Place, Pod, Site, eventually};
+use meshd_lab::{Host, Lab, Light, LightOptions, Nat, Node, Place, Pod, Site};
 
 /// A control plane behind 1:1 NAT, at 10.0.0.10.
 pub struct Cloud {
@@ -76,13 +76,6 @@ pub fn settle(from: (&Node, &Place), to: (&Node, &Place), kind: &str) -> Result<
             to.0.expect_path(&from.0.name, kind)
         },
     )
-}
-
-/// Waits until `attempt` fails.
-pub fn eventually_not<T>(what: &str, mut attempt: impl FnMut() -> Result<T>) -> Result<()> {
-    eventually(what, || {
-        attempt().err().map(drop).ok_or_else(|| anyhow::anyhow!("it still succeeds"))
-    })
 }
 
 impl Deref for Cloud {

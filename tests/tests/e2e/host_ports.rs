@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use meshd_lab::traffic::ECHO;
-use meshd_lab::{Nat, eventually};
+use meshd_lab::{Nat, eventually, eventually_not};
 use serde_json::json;
 use socket2::{Domain, Protocol, Socket, Type};
 
-use crate::fixture::{Cloud, eventually_not};
+use crate::fixture::Cloud;
 
 #[test]
 fn host_ports_work_from_everywhere_and_outlive_the_daemon() -> Result<()> {

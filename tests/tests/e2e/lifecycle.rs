@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use meshd_lab::traffic::ECHO;
-use meshd_lab::{KubeadmOptions, NodeOptions, TwoSites, eventually, manifests};
+use meshd_lab::{KubeadmOptions, NodeOptions, TwoSites, eventually, eventually_not, manifests};
 
-use crate::fixture::{eventually_not, footprint};
+use crate::fixture::footprint;
 use crate::kubeadm::{assert_dns_works, assert_pods_work};
 
 #[test]
@@ -110,7 +110,7 @@ fn an_upgrade_breaks_no_connection_and_uninstalling_leaves_room_for_the_next_cni
 
     pi.write(
         "/etc/cni/net.d/10-next.conf",
-        &crate::migration::flannel(pi, "10.244.1.0/24")?.config.to_string(),
+        &meshd_lab::Cni::bridge(pi, "10.244.1.0/24")?.config.to_string(),
     )?;
     let next = cluster.pod(pi, "next")?;
     let _echo = next.echo(ECHO)?;

@@ -27,6 +27,7 @@ mod relays;
 mod security;
 mod services;
 mod settings;
+mod shipped_files;
 mod tools;
 mod user_cases;
 mod vip;

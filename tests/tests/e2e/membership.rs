@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
 use meshd_lab::traffic::ECHO;
-use meshd_lab::{LightOptions, Nat, eventually};
+use meshd_lab::{Light, LightOptions, Nat, eventually, eventually_not};
 use serde_json::json;
 
-use crate::fixture::{Cloud, eventually_not};
+use crate::fixture::Cloud;
 
 #[test]
 fn nodes_that_start_together_claim_different_blocks_where_none_are_handed_out() -> Result<()> {
@@ -101,7 +101,7 @@ fn one_bad_object_spoils_only_itself() -> Result<()> {
             json!({ "meshd.internal/endpoint": "\"; flush ruleset; \u{1b}[2J" });
         cloud.kubectl.apply(&node)?;
         let spec = json!({ "publicKey": key, "addresses": ["127.0.0.1", "224.0.0.1"], "homeRelays": [name, "absent"] });
-        cloud.kubectl.apply(&json!({ "apiVersion": "meshd.internal/v1", "kind": "MeshNode", "metadata": { "name": name }, "spec": spec }))?;
+        cloud.kubectl.apply(&Light::member(name, spec))?;
     }
     for reason in [
         "BadMeshNode",

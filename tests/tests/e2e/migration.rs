@@ -2,28 +2,17 @@
 
 use anyhow::{Result, ensure};
 use meshd_lab::traffic::ECHO;
-use meshd_lab::{Cni, Nat, eventually};
+use meshd_lab::{Cni, Nat, eventually, eventually_not};
 use serde_json::json;
 
-use crate::fixture::{Cloud, eventually_not, footprint};
-
-/// The reference `bridge` plugin, set up as Flannel sets it up.
-pub fn flannel(host: &meshd_lab::Host, subnet: &str) -> Result<Cni> {
-    host.sh("mkdir -p /opt/cni/bin; cp /lab/tools/newest/usr/lib*/cni/{bridge,host-local,loopback} /opt/cni/bin")?;
-    let ipam =
-        json!({ "type": "host-local", "subnet": subnet, "routes": [{ "dst": "0.0.0.0/0" }] });
-    Ok(Cni::with_config(
-        host,
-        json!({ "cniVersion": "1.0.0", "name": "cbr0", "type": "bridge", "bridge": "cni0", "isGateway": true, "ipam": ipam }),
-    ))
-}
+use crate::fixture::{Cloud, footprint};
 
 #[test]
 fn flannels_pods_keep_their_addresses_and_are_listed_until_restarted() -> Result<()> {
     let cloud = Cloud::new()?;
     let (api, site) = (cloud.api()?, cloud.lab.site(Nat::Restricted, "192.168.1")?);
     let (a, far) = (cloud.enrol(&site, "a")?, cloud.cp.pod("far")?);
-    let old = flannel(&a, "10.244.1.0/24")?.pod("old")?;
+    let old = Cni::bridge(&a, "10.244.1.0/24")?.pod("old")?;
     api.create_pod("a", "old", json!({}), json!([]))
         .and_then(|()| api.report_addresses("old", &old.ips))?;
     a.start("")?;
@@ -98,5 +87,5 @@ fn uninstalling_leaves_the_node_as_it_was_found() -> Result<()> {
     a.kill();
     a.sh("meshd uninstall; meshd uninstall")?;
     assert_eq!(footprint(&a)?, before);
-    a.connect(flannel(&a, "10.244.1.0/24")?.pod("next")?.ip, ECHO).map(drop)
+    a.connect(Cni::bridge(&a, "10.244.1.0/24")?.pod("next")?.ip, ECHO).map(drop)
 }

@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use meshd_lab::traffic::Flow;
-use meshd_lab::{Nat, Node, eventually, eventually_within};
+use meshd_lab::{Nat, Node, eventually, eventually_not, eventually_within};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-use crate::fixture::{Cloud, eventually_not};
+use crate::fixture::Cloud;
 
 fn kernel_state(node: &Node) -> Result<String> {
     node.sh("nft list table inet meshd; ip route show table all; ip rule")

@@ -4,10 +4,10 @@ use std::net::UdpSocket;
 
 use anyhow::{Result, ensure};
 use meshd_lab::traffic::ECHO;
-use meshd_lab::{LightOptions, Nat, Place, eventually};
+use meshd_lab::{LightOptions, Nat, Place, eventually, eventually_not};
 use serde_json::{Value, json};
 
-use crate::fixture::{Cloud, eventually_not};
+use crate::fixture::Cloud;
 
 fn only_friends() -> Value {
     json!({ "podSelector": { "matchLabels": { "role": "db" } }, "ingress": [{ "from": [{ "podSelector": { "matchLabels": { "role": "friend" } } }] }] })

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use meshd_lab::traffic::ECHO;
-use meshd_lab::{Nat, eventually};
+use meshd_lab::{Nat, eventually, eventually_not};
 
-use crate::fixture::{Cloud, eventually_not, settle};
+use crate::fixture::{Cloud, settle};
 
 #[test]
 fn labels_add_and_bar_relays_and_losing_one_breaks_nothing() -> Result<()> {

@@ -7,11 +7,11 @@ use anyhow::{Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use boringtun::noise::{Tunn, TunnResult};
 use meshd_lab::traffic::{ECHO, Flow};
-use meshd_lab::{Host, Nat, Node, WireGuard, eventually};
+use meshd_lab::{Host, Light, Nat, Node, WireGuard, eventually, eventually_not};
 use serde_json::{Value, json};
 use socket2::{Domain, Protocol, Socket, Type};
 
-use crate::fixture::{Cloud, eventually_not, flows};
+use crate::fixture::{Cloud, flows};
 
 fn await_drops(node: &Node, reason: &str) -> Result<()> {
     eventually(reason, || {
@@ -85,7 +85,7 @@ fn a_stolen_node_cannot_pose_as_another_and_is_refused_once_deleted() -> Result<
         "10.244.0.0/24",
     )?;
     let spec = json!({ "publicKey": wireguard.public_key, "addresses": [thief.ip, victim.ip, cloud.cp.ip] });
-    let member = json!({ "apiVersion": "meshd.internal/v1", "kind": "MeshNode", "metadata": { "name": "thief" }, "spec": spec });
+    let member = Light::member("thief", spec);
     thief.sh_with("kubectl --kubeconfig /etc/meshd/kubeconfig --tls-server-name kubernetes create --validate=false -f -", &member.to_string())?;
     thief.sh(&format!(
         "for ip in 10.244.1.1 {} {}; do ip addr add $ip/32 dev wg0; done",

@@ -4,10 +4,8 @@ use std::net::IpAddr;
 
 use anyhow::{Result, ensure};
 use meshd_lab::traffic::ECHO;
-use meshd_lab::{KubeadmOptions, TwoSites, eventually};
+use meshd_lab::{KubeadmOptions, TwoSites, eventually, eventually_not};
 use serde_json::json;
-
-use crate::fixture::eventually_not;
 
 #[test]
 fn node_ports_load_balancers_host_ports_and_policy_work_across_sites() -> Result<()> {

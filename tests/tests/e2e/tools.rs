@@ -1,4 +1,4 @@
-//! `explain`, `ping`, the cluster's picture, the metrics, and the files that come from the chart.
+//! `explain`, `ping`, the cluster's picture and the metrics.
 
 use std::fs;
 
@@ -116,31 +116,4 @@ fn a_real_prometheus_scrapes_the_metrics_and_the_alerts_and_dashboard_use_them()
     }
     b.kill();
     has_series(r#"ALERTS{alertname="MeshdPeerDown",peer="b"}"#)
-}
-
-#[test]
-fn the_plain_manifests_are_what_the_chart_renders() -> Result<()> {
-    for (path, text) in manifests::all()? {
-        assert!(
-            fs::read_to_string(&path)? == text,
-            "{} has drifted; run `cargo xtask manifests`",
-            path.display()
-        );
-        assert!(text.contains(concat!("/meshd:", env!("CARGO_PKG_VERSION"))));
-    }
-    for (preset, words) in [
-        ("rke2", "10.42.128.0/17"),
-        ("k0s", "10.244.128.0/17"),
-        ("microk8s", "/var/snap/microk8s/current/opt/cni/bin"),
-    ] {
-        assert!(
-            manifests::render(["-f", &format!("chart/presets/{preset}.yaml")])?.contains(words)
-        );
-    }
-    let mut kustomize = std::process::Command::new(meshd_lab::tools::cache()?.join("bin/kubectl"));
-    assert!(
-        meshd_lab::command::Run::text(kustomize.arg("kustomize").arg(manifests::folder()))?
-            .contains("kind: DaemonSet")
-    );
-    Ok(())
 }

@@ -1,10 +1,10 @@
 //! Where the `kubernetes` Service leads.
 
 use anyhow::{Result, ensure};
-use meshd_lab::{Nat, Node, Place, eventually};
+use meshd_lab::{Nat, Node, Place, eventually, eventually_not};
 use nix::sys::signal::Signal;
 
-use crate::fixture::{Cloud, eventually_not};
+use crate::fixture::Cloud;
 
 fn ask(from: &Place, times: u32) -> Result<()> {
     let curl = "curl -fsS --max-time 4 --cacert /lab/shared/pki/ca.crt https://10.96.0.1/version";
@@ -31,6 +31,13 @@ fn a_dead_apiserver_of_three_gets_no_new_connections() -> Result<()> {
         [&*far.pod, &*far.host, &*near.host].into_iter().try_for_each(|place| ask(place, 12))
     };
     expect(&[0, 1, 2])?;
+    eventually("connections to every apiserver", || {
+        ask(&far.pod, 3)?;
+        (0..3).try_for_each(|n| {
+            far.sh(&format!("conntrack -L -d 10.96.0.1 --reply-src 10.244.{n}.1 | grep ."))
+                .map(drop)
+        })
+    })?;
 
     others[0].kill_apiserver();
     eventually("far to react while idle", || {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use meshd_lab::traffic::ECHO;
-use meshd_lab::{Nat, WireGuard, eventually, eventually_within};
+use meshd_lab::{Light, Nat, WireGuard, eventually, eventually_within};
 use serde_json::json;
 
 use crate::fixture::Cloud;
@@ -23,7 +23,7 @@ fn stock_wireguard_go_exchanges_traffic_across_a_rekey() -> Result<()> {
     other.sh("ip addr add 10.244.1.1/32 dev wg0")?;
     cloud.kubectl.apply(&cloud.node_object("other", other.ip))?;
     let spec = json!({ "publicKey": wireguard.public_key, "addresses": [other.ip] });
-    cloud.kubectl.apply(&json!({ "apiVersion": "meshd.internal/v1", "kind": "MeshNode", "metadata": { "name": "other" }, "spec": spec }))?;
+    cloud.kubectl.apply(&Light::member("other", spec))?;
 
     let (pod, _echo) = (cloud.cp.pod("p")?, other.echo(ECHO)?);
     let connection = eventually("wireguard-go", || pod.connect("10.244.1.1".parse()?, ECHO))?;

@@ -1,32 +1,39 @@
 //! The cluster of the first report: Kubernetes 1.22 with dockershim, and a worker that joined over OpenVPN.
 
 use anyhow::Result;
-use meshd_lab::{Host, Process, TwoSites, eventually, eventually_within, images, manifests, tools};
+use meshd_lab::{
+    Host, Process, TwoSites, cluster_images, eventually, eventually_within, manifests, tools,
+};
 use serde_json::json;
 
 const VERSION: &str = "1.22.4";
 
-/// Starts OpenVPN, Docker with all images, and a kubelet that waits for its configuration.
-fn prepare(host: &Host, vpn: &str) -> Result<[Process; 3]> {
-    host.install("docker.io openvpn")?;
-    host.sh(&format!(
-        "mkdir -p /opt/old; ln -s /lab/tools/kubernetes-{VERSION}/kube* /usr/bin/docker /opt/old"
-    ))?;
-    std::fs::copy(
-        tools::workspace().join("target/dist/meshd-image-amd64.tar"),
-        host.path("/opt/meshd.tar"),
-    )?;
-    let openvpn = host.spawn("openvpn", &format!("exec openvpn --dev tun0 --secret /lab/shared/vpn.key --cipher AES-256-CBC --ping 1 {vpn}"))?;
-    // A lab may lack the right to lower an OOM score, and unlike containerd, Docker cannot be told so.
+pub fn start_docker(host: &Host) -> Result<Process> {
+    host.install("docker.io")?;
+    // A lab may lack CAP_SYS_RESOURCE, and unlike containerd, Docker cannot be told not to ask for
+    // that or for a lower OOM score.
     let runc = r#"#!/bin/bash
-        for word; do [ ! -f "$word/config.json" ] || sed -i 's/"oomScoreAdj":-[0-9]*/"oomScoreAdj":0/' "$word/config.json"; done
+        less='s/"oomScoreAdj":-[0-9]*/"oomScoreAdj":0/; s/"CAP_SYS_RESOURCE",//g'
+        for word; do [ ! -f "$word/config.json" ] || sed -i "$less" "$word/config.json"; done
         exec /lab/tools/bin/runc "$@""#;
     host.write("/opt/old/runc", runc)?;
     let docker = host.spawn(
         "docker",
         "chmod +x /opt/old/runc; PATH=/opt/old:$PATH exec dockerd --oom-score-adjust 0",
     )?;
-    eventually("Docker", || host.sh("docker info"))?;
+    eventually("Docker", || host.sh("docker info")).map(|_| docker)
+}
+
+/// Starts OpenVPN, Docker with all images, and a kubelet that waits for its configuration.
+fn prepare(host: &Host, vpn: &str) -> Result<[Process; 3]> {
+    host.install("openvpn")?;
+    let openvpn = host.spawn("openvpn", &format!("exec openvpn --dev tun0 --secret /lab/shared/vpn.key --cipher AES-256-CBC --ping 1 {vpn}"))?;
+    let docker = start_docker(host)?;
+    host.sh(&format!("ln -s /lab/tools/kubernetes-{VERSION}/kube* /opt/old"))?;
+    std::fs::copy(
+        tools::workspace().join("target/dist/meshd-image-amd64.tar"),
+        host.path("/opt/meshd.tar"),
+    )?;
     host.sh(
         "for image in /lab/tools/images-old/*.tar /opt/meshd.tar; do docker load -i $image; done",
     )?;
@@ -41,7 +48,9 @@ fn prepare(host: &Host, vpn: &str) -> Result<[Process; 3]> {
 fn kubernetes_1_22_with_docker_and_openvpn_gets_a_working_vip() -> Result<()> {
     let sites = TwoSites::new()?;
     let TwoSites { cp, pi, public, .. } = &sites;
-    tools::cached(tools::cache()?, "images-old", |folder| images::write_all(folder, VERSION))?;
+    tools::cached(tools::cache()?, "images-old", |folder| {
+        cluster_images::write_all(folder, VERSION)
+    })?;
     sites.cloud.filter("udp dport 1194 accept\nudp sport 1194 accept\ndrop")?;
     cp.install("openvpn")?;
     cp.sh("openvpn --genkey secret /lab/shared/vpn.key")?;
@@ -79,6 +88,7 @@ fn kubernetes_1_22_with_docker_and_openvpn_gets_a_working_vip() -> Result<()> {
         "timeout 100 kubeadm init --config /etc/kubeadm.yaml --ignore-preflight-errors all --skip-phases preflight",
         "",
     )?;
+    kubectl(cluster_images::MEND_COREFILE)?;
     // kubeadm sends a new node to this address. kube-proxy's own configuration keeps the private one.
     kubectl(
         "-n kube-public get configmap cluster-info -o yaml | sed s/10.0.0.10/10.8.0.1/ | kubectl replace -f -",
@@ -89,6 +99,7 @@ fn kubernetes_1_22_with_docker_and_openvpn_gets_a_working_vip() -> Result<()> {
         "cat >/etc/discovery.yaml; timeout 100 kubeadm join --discovery-file /etc/discovery.yaml --ignore-preflight-errors all",
         &discovery,
     )?;
+    kubectl("-n kube-system rollout status daemonset/kube-proxy --timeout 60s")?;
     assert!(
         pi.dial([10, 96, 0, 1].into(), 443).is_err()
             && pi.sh("iptables -S FORWARD")?.contains("-P FORWARD DROP")
@@ -106,9 +117,15 @@ fn kubernetes_1_22_with_docker_and_openvpn_gets_a_working_vip() -> Result<()> {
     }
     let near = kubectl("get pod cp -o jsonpath={.status.podIP} | grep .")?;
     kubectl(&format!("exec pi -- ping -c1 -s 1390 {near}"))?;
+    // kube-proxy now reaches the apiserver, and would send the VIP to the private address.
+    eventually("kube-proxy", || pi.sh("iptables-save | grep 'to-destination 10.0.0.10:6443'"))?;
     kubectl(
         r#"exec pi -- sh -c "printf 'GET / HTTP/1.0\r\n\r\n' | timeout 5 nc 10.96.0.1 443" | grep 'HTTPS server'"#,
     )?;
+    kubectl(
+        "exec pi -- timeout 3 nslookup -type=a kubernetes.default.svc.cluster.local | grep 'Address: 10.96.0.1$'",
+    )?;
+    pi.expect_vip(&["10.244.0.1:6443"])?;
     assert_eq!(pi.peer_status("cp")?["endpoint"], "10.8.0.1:51830");
     pi.expect_finding("notes", "NotConfined").map(drop)
 }

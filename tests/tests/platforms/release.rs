@@ -1,35 +1,90 @@
-//! The files in `target/dist`, used as people use them.
+//! The ways in which people get meshd.
 
+use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::Result;
+use meshd_lab::architecture::ARCHITECTURES;
 use meshd_lab::command::{Run, shell};
-use meshd_lab::{Lab, Light, Nat, eventually, tools};
+use meshd_lab::{Lab, Light, Nat, debian, eventually, image, tools};
 
-#[test]
-fn the_archive_unpacked_elsewhere_does_the_main_job() -> Result<()> {
-    let (lab, dist) = (Lab::new()?, tools::workspace().join("target/dist"));
-    shell("sha256sum -c SHA256SUMS").current_dir(&dist).text()?;
+fn dist() -> PathBuf {
+    tools::workspace().join("target/dist")
+}
+
+/// `install` puts meshd into the folder that is its last argument. No node sees the checkout.
+fn does_the_main_job(install: &mut Command, program: &str) -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    install.arg(folder.path()).text()?;
+    let lab = Lab::new()?;
     let cluster = Light::start(&lab.site(Nat::OneToOne, "10.0.0")?)?;
     let node = cluster.enrol(&lab.site(Nat::Restricted, "192.168.1")?, "a")?;
-    shell("tar -xf meshd-*-amd64.tar.gz --strip-components 1 -C $0")
-        .arg(node.path("/opt"))
-        .current_dir(&dist)
-        .text()?;
-    node.sh("cp /opt/meshd /opt/meshd-cni /usr/local/bin")?;
-    // As systemd would run the unit, with only its capabilities.
-    let unit = r#"unit=/opt/manifests/meshd.service; export $(sed -n 's/%H/a/; s/^Environment=//p' $unit)
-        exec setpriv --bounding-set -all$(sed -n 's/^CapabilityBoundingSet=//p' $unit | sed 's/ *CAP_/,+/g' | tr A-Z a-z) $(sed -n 's/^ExecStart=//p' $unit)"#;
-    let _daemon = node.spawn("unit", unit)?;
+    shell(r#"cp -r "$0"/* "$1""#).arg(folder.path()).arg(node.path("/opt")).text()?;
+    let _daemon = node.spawn(
+        "installed",
+        &format!("exec /opt/{program} run --node-name a --kubeconfig /etc/meshd/kubeconfig"),
+    )?;
     node.await_ready()?;
     let pod = node.pod("p")?;
-    pod.reach(&*cluster.cp.pod("p")?)?;
+    pod.reach(&*cluster.cp.pod("p")?)?.exchange(1 << 20)?;
     eventually("the VIP", || pod.dial(cluster.vip, 443)).map(drop)
 }
 
 #[test]
+fn the_archive_unpacked_elsewhere_does_the_main_job() -> Result<()> {
+    let mut unpack = shell(
+        r#"sha256sum -c SHA256SUMS; tar -xf meshd-*-amd64.tar.gz --strip-components 1 -C "$0""#,
+    );
+    does_the_main_job(unpack.current_dir(dist()), "meshd")
+}
+
+/// Of the last commit, not of the files as they are.
+#[test]
+fn cargo_install_from_git_does_the_main_job() -> Result<()> {
+    let (root, mut cargo) = (tools::workspace(), Command::new(env!("CARGO")));
+    cargo.args(["install", "--locked", "--git", &format!("file://{}", root.display()), "meshd"]);
+    does_the_main_job(
+        cargo.arg("--target-dir").arg(root.join("target/install")).arg("--root"),
+        "bin/meshd",
+    )
+}
+
+#[test]
+fn ctr_and_docker_take_every_archive() -> Result<()> {
+    let lab = Lab::new()?;
+    let host = lab.site(Nat::Public, "")?.host("node")?;
+    shell("cp *.tar $0").arg(host.path("/opt")).current_dir(dist()).text()?;
+    let _containerd = host.spawn("containerd", "exec containerd")?;
+    let _docker = crate::old_cluster::start_docker(&host)?;
+    let import = |file: &str| {
+        eventually(file, || {
+            host.sh(&format!("ctr -n k8s.io images import --all-platforms --no-unpack /opt/{file}"))
+        })?;
+        host.sh(&format!(
+            "ctr -n k8s.io images ls | grep -F {} | grep -o 'linux/[^ ]*'",
+            image::MESHD
+        ))
+    };
+    for architecture in ARCHITECTURES {
+        let (file, (name, _)) =
+            (format!("meshd-image-{}.tar", architecture.name), architecture.oci);
+        assert_eq!(import(&file)?.trim_end_matches("/v7"), format!("linux/{name}"));
+        let load = format!(
+            "docker load -i /opt/{file} >&2; docker inspect -f '{{{{.Architecture}}}}' {}",
+            image::MESHD
+        );
+        assert_eq!(host.sh(&load)?, name);
+    }
+    assert_eq!(
+        import("meshd-image.oci.tar")?,
+        "linux/amd64,linux/arm/v7,linux/arm64,linux/riscv64"
+    );
+    Ok(())
+}
+
+#[test]
 fn one_command_pushes_every_architecture_and_prints_the_manifest() -> Result<()> {
-    tools::install("skopeo")?;
+    debian::install("skopeo")?;
     let lab = Lab::new()?;
     let host = lab.site(Nat::Public, "")?.host("registry")?;
     host.install("docker-registry")?;

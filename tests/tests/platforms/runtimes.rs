@@ -1,8 +1,8 @@
 //! A newer containerd, and a runtime that keeps the TUN device from ordinary containers.
 
 use anyhow::Result;
+use meshd_lab::architecture::Architecture;
 use meshd_lab::command::{Run, shell};
-use meshd_lab::debian::Architecture;
 use meshd_lab::traffic::ECHO;
 use meshd_lab::{Kubeadm, KubeadmOptions, NodeOptions, TwoSites, eventually, manifests};
 

@@ -5,7 +5,6 @@ use std::thread;
 use anyhow::{Result, anyhow};
 use meshd_lab::command::Run;
 use meshd_lab::{Cni, Host};
-use serde_json::json;
 
 use super::Arguments;
 use super::contenders::Arena;
@@ -34,13 +33,10 @@ fn call_all(plugin: &(Host, Cni), verb: &str) -> Result<f64> {
 pub fn run(arguments: &Arguments) -> Result<()> {
     let arena = Arena::new()?;
     let (ours, theirs) = (arena.cluster.join(&arena.site, "a")?, arena.site.host("reference")?);
-    theirs.sh(
-        "mkdir -p /opt/cni/bin; cp /lab/tools/newest/usr/lib*/cni/{bridge,host-local} /opt/cni/bin",
-    )?;
-    let ipam = json!({ "type": "host-local", "subnet": "10.200.0.0/24", "routes": [{ "dst": "0.0.0.0/0" }] });
-    let bridge = json!({ "cniVersion": "1.0.0", "name": "reference", "type": "bridge", "isGateway": true, "ipam": ipam });
-    let plugins =
-        [(ours.host.clone(), ours.cni()?), (theirs.clone(), Cni::with_config(&theirs, bridge))];
+    let plugins = [
+        (ours.host.clone(), ours.cni()?),
+        (theirs.clone(), Cni::bridge(&theirs, "10.200.0.0/24")?),
+    ];
     for (host, _) in &plugins {
         host.sh(&format!("seq -f 'netns add p%g' 0 {PODS} | ip -batch -"))?;
     }

@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use anyhow::Result;
 use meshd_lab::{Node, eventually};
+use serde_json::json;
 
 use super::Arguments;
 use super::contenders::Arena;
-use super::load::{first_echo, longest_pause};
+use super::load::{first_echo, longest_pause, until};
 use super::table::{Samples, heading, row, timed};
 
 const SETTLED: Duration = Duration::from_millis(500);
@@ -37,9 +38,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 
     let restart = |name: &str, node: &Node, prepare: &str| -> Result<()> {
         let samples = Samples::take(arguments.rounds, || {
-            eventually("the saved state", || {
-                node.sh("grep -o publicKey /var/lib/meshd/state.json | wc -l | grep 3")
-            })?;
+            node.await_saved(3)?;
             sleep(Duration::from_secs(1));
             node.kill();
             node.sh(prepare)?;
@@ -71,5 +70,16 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             .lock()
             .map(|mut all| all.push(successor))
             .map_err(|_| anyhow::anyhow!("a sample panicked"))
-    })
+    })?;
+
+    let api = arena.cluster.api()?;
+    api.create_policy("closed", &json!({ "podSelector": {} }))?;
+    let is_closed = || a.sh("nft list chain inet meshd police_out");
+    let open = Samples::take(arguments.rounds, || {
+        eventually("the policy", is_closed)?;
+        sleep(Duration::from_millis(fastrand::u64(..2000)));
+        timed(|| a.sh("nft flush ruleset").and_then(|_| until(|| is_closed().map(drop))))
+    })?;
+    row("An isolated pod is open after `nft flush ruleset`", &[&open]);
+    Ok(())
 }

@@ -15,6 +15,8 @@ pub(crate) const CONTROL_PLANE: &str = "etcd kube-apiserver kube-controller-mana
 pub(crate) const EVERY_NODE: &str = "busybox coredns kube-proxy";
 /// Changes whenever the recipes below do.
 pub(crate) const FOLDER: &str = "images-1";
+/// For kubectl. This CoreDNS is older than the options in kubeadm's Corefile, and has no resolver to ask.
+pub const MEND_COREFILE: &str = "-n kube-system get configmap coredns -o yaml | sed -E '/^ *disable /d; s,/etc/resolv.conf,127.0.0.1:1,; /^ *loop$/d' | kubectl replace -f -";
 /// Some builds of Kubernetes need the loader although they name no library.
 const LOADER_USER: &str = "/usr/bin/true";
 

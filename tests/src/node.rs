@@ -1,0 +1,111 @@
+//! A node of the light cluster, and the daemon on it.
+
+use std::net::IpAddr;
+use std::ops::Deref;
+use std::sync::Mutex;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::host::Host;
+use crate::light::LightOptions;
+use crate::lock;
+use crate::pod::{Cni, Pod};
+use crate::process::Process;
+use crate::site::Site;
+use crate::traffic::Server;
+use crate::wait::eventually;
+
+pub(crate) const KUBECONFIG: &str = "/etc/meshd/kubeconfig";
+const KUBELET_PORT: u16 = 10250;
+
+pub struct Node {
+    pub host: Host,
+    /// The address in its Node object.
+    pub internal_ip: IpAddr,
+    daemon: Mutex<Option<Process>>,
+    pub(crate) apiserver: Mutex<Option<Process>>,
+    variables: &'static str,
+    /// Stands in for the kubelet's port.
+    _kubelet: Server,
+}
+
+impl Node {
+    pub(crate) fn new(
+        site: &Site,
+        host: Host,
+        options: &LightOptions,
+        vip: IpAddr,
+    ) -> Result<Self> {
+        let has_ipv6 = options.pod_cidrs.iter().any(|cidr| cidr.contains(':'));
+        let ipv6 = has_ipv6.then(|| site.add_ipv6(&host)).transpose()?;
+        let internal_ip = ipv6.filter(|_| vip.is_ipv6()).unwrap_or(host.ip);
+        let (daemon, apiserver) = Default::default();
+        Ok(Self {
+            _kubelet: host.echo(KUBELET_PORT)?,
+            host,
+            internal_ip,
+            daemon,
+            apiserver,
+            variables: options.variables,
+        })
+    }
+
+    /// Starts the daemon with these shell assignments, killing any that ran, and does not wait.
+    pub fn launch(&self, variables: &str) -> Result<()> {
+        self.kill();
+        let (name, shared) = (&self.name, self.variables);
+        let level = std::env::var("MESHD_LOG").unwrap_or_default();
+        let script = format!(
+            "MESHD_LOG={level} {shared} {variables} exec meshd run --node-name {name} --kubeconfig {KUBECONFIG}"
+        );
+        *lock(&self.daemon) = Some(self.spawn("meshd", &script)?);
+        Ok(())
+    }
+
+    /// Like [`Self::launch`], but returns once pods can be added.
+    pub fn start(&self, variables: &str) -> Result<()> {
+        self.launch(variables)?;
+        self.await_ready()
+    }
+
+    pub fn await_ready(&self) -> Result<()> {
+        eventually(&format!("meshd on {}", self.name), || {
+            let status = self.status()?;
+            ensure!(status["node"]["ready"] == true, "{}", status["problems"]);
+            Ok(())
+        })
+    }
+
+    /// Ends the daemon as `kill -9` does.
+    pub fn kill(&self) {
+        *lock(&self.daemon) = None;
+    }
+
+    pub fn kill_apiserver(&self) {
+        *lock(&self.apiserver) = None;
+    }
+
+    pub fn with_daemon<T>(&self, work: impl FnOnce(&mut Process) -> Result<T>) -> Result<T> {
+        work(lock(&self.daemon).as_mut().context("the daemon is not running")?)
+    }
+
+    pub fn with_apiserver<T>(&self, work: impl FnOnce(&mut Process) -> Result<T>) -> Result<T> {
+        work(lock(&self.apiserver).as_mut().context("the apiserver is not running")?)
+    }
+
+    pub fn cni(&self) -> Result<Cni> {
+        Cni::new(&self.host)
+    }
+
+    pub fn pod(&self, name: &str) -> Result<Pod> {
+        self.cni()?.pod(name)
+    }
+}
+
+impl Deref for Node {
+    type Target = Host;
+
+    fn deref(&self) -> &Host {
+        &self.host
+    }
+}

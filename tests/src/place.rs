@@ -1,0 +1,95 @@
+//! Running things in a host's or a pod's namespaces.
+
+use std::fs::File;
+use std::net::IpAddr;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use nix::sched::{CloneFlags, setns, unshare};
+
+use crate::command::{Run, shell};
+use crate::host::{Machine, release};
+use crate::process::Process;
+
+pub const NODE_PATH: &str = "/lab/product:/lab/tools/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// A network namespace in which programs run and sockets open: a host's, or a pod's on a host.
+#[derive(Clone)]
+pub struct Place {
+    pub name: String,
+    /// Its first address; unspecified on a router.
+    pub ip: IpAddr,
+    pub(crate) net: PathBuf,
+    pub(crate) machine: Arc<Machine>,
+}
+
+impl Place {
+    /// Runs `work` on a thread whose files, sockets and child processes are this place's.
+    pub fn enter<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        self.on_thread(&["uts", "ipc", "cgroup", "pid", "mnt"], work)
+    }
+
+    /// Like [`Self::enter`] for the network alone. Such a thread can start others.
+    pub fn enter_network<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        self.on_thread(&[], work)
+    }
+
+    fn on_thread<T: Send>(
+        &self,
+        kinds: &[&str],
+        work: impl FnOnce() -> Result<T> + Send,
+    ) -> Result<T> {
+        let others =
+            kinds.iter().map(|kind| PathBuf::from(format!("/proc/{}/ns/{kind}", self.machine.pid)));
+        let files: Result<Vec<_>, _> =
+            [self.net.clone()].into_iter().chain(others).map(File::open).collect();
+        let files = files.with_context(|| format!("{} is gone", self.name))?;
+        let inside = || {
+            unshare(CloneFlags::CLONE_FS)?;
+            files.iter().try_for_each(|file| setns(file, CloneFlags::empty()))?;
+            work()
+        };
+        std::thread::scope(|scope| scope.spawn(inside).join())
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    }
+
+    /// To be run inside [`Self::enter`]. It inherits no variable of the machine's.
+    pub fn command(&self, program: &str) -> Command {
+        let mut command = Command::new(program);
+        command.env_clear().env("PATH", NODE_PATH).env("HOME", "/root");
+        command
+    }
+
+    fn shell(&self, script: &str) -> Command {
+        let mut command = self.command("/bin/bash");
+        command.args(shell(script).get_args());
+        command
+    }
+
+    pub fn sh(&self, script: &str) -> Result<String> {
+        self.sh_with(script, "")
+    }
+
+    pub fn sh_with(&self, script: &str, input: &str) -> Result<String> {
+        self.enter(|| self.shell(script).text_for(input))
+            .with_context(|| format!("on {}", self.name))
+    }
+
+    pub fn nft(&self, rules: &str) -> Result<()> {
+        self.sh_with("nft -f -", rules).map(drop)
+    }
+
+    /// Starts a script in the background. One that ends in `exec` is the process that signals reach.
+    pub fn spawn(&self, label: &str, script: &str) -> Result<Process> {
+        let log = self.machine.grounds.logs.join(format!("{}-{label}.log", self.name));
+        let file = File::options().create(true).append(true).open(&log)?;
+        let mut command = self.shell(&format!("read -r _; {script}"));
+        command.stdin(Stdio::piped()).stdout(file.try_clone()?).stderr(file).process_group(0);
+        let mut child = self.enter(|| Ok(command.spawn()?))?;
+        release(&mut child, self.machine.groups.as_ref())?;
+        Ok(Process { child, log, _machine: self.machine.clone() })
+    }
+}

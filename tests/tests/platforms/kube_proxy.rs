@@ -1,0 +1,113 @@
+//! The real kube-proxy on a guest: with IPVS, and where meshd can have no firewall of its own.
+
+use std::fs;
+use std::net::IpAddr;
+
+use anyhow::{Result, ensure};
+use meshd_lab::command::{Run, shell};
+use meshd_lab::traffic::ECHO;
+use meshd_lab::{Nat, tools};
+use serde_json::json;
+
+use crate::scene::{AMD64, NEEDED, Scene};
+
+const XTABLES: &str =
+    "xt_mark xt_comment xt_conntrack xt_addrtype xt_MASQUERADE xt_tcpudp xt_nat ipt_REJECT";
+const TO_FAR: &str = "10.96.0.50";
+const TO_WEB: &str = "10.96.0.51";
+
+/// Returns the guest's pod, with the words that run a command in it.
+fn services_work(modules: &str, backend: &str, mode: &str) -> Result<(Scene, IpAddr, String)> {
+    let scene = Scene::new(AMD64, &format!("{modules} {XTABLES}"), |root, cluster| {
+        let copy = r#"cp "$1" usr/sbin; cp -L $(find "$0" -path '*sbin/ipset') usr/sbin; cp -L $(find "$0" -name libipset.so.13) usr/lib/x86_64-linux-gnu
+                      for name in iptables{,-save,-restore}; do ln -s xtables-$2-multi usr/sbin/$name; done"#;
+        let mut copy = shell(copy);
+        copy.arg(AMD64.root("ipset libipset13", false)?)
+            .arg(tools::cache()?.join("bin/kube-proxy"));
+        copy.arg(backend).current_dir(root).text()?;
+        Ok(fs::write(root.join("etc/admin.conf"), cluster.cp.read("/root/.kube/config")?)?)
+    })?;
+    let Scene { guest, far, cluster, .. } = &scene;
+    for (name, ip, target, port) in
+        [("far", TO_FAR, far.ip.to_string(), ECHO), ("web", TO_WEB, "10.244.1.2".into(), 80)]
+    {
+        cluster.kubectl.apply(&json!({ "apiVersion": "v1", "kind": "Service", "metadata": { "name": name }, "spec": { "clusterIP": ip, "ports": [{ "port": port }] } }))?;
+        cluster.kubectl.apply(&json!({
+            "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "metadata": { "name": name, "labels": { "kubernetes.io/service-name": name } },
+            "addressType": "IPv4", "endpoints": [{ "addresses": [target] }], "ports": [{ "name": "", "port": port }],
+        }))?;
+    }
+    // It knows only the private address, so it starts to work once meshd does.
+    assert!(guest.sh("nc -w 2 10.0.0.10 6443").is_err());
+    guest.sh(&format!(
+        "kube-proxy --kubeconfig /etc/admin.conf --proxy-mode {mode} --cluster-cidr 10.244.0.0/16 --conntrack-max-per-core 0 >/tmp/proxy.log 2>&1 &"
+    ))?;
+    guest.start_meshd()?;
+    let (ip, inside) = scene.pods_and_the_vip_work()?;
+    guest.eventually("tail -5 /tmp/proxy.log; ip addr show kube-ipvs0 | grep 10.96.0.1/ || iptables-save | grep 'to-destination 10.0.0.10'")?;
+    scene.the_vip_works(&inside)?;
+    for (place, source) in [(inside.as_str(), ip.to_string()), ("", "10.244.1.1".into())] {
+        assert_eq!(
+            guest.eventually(&format!("{place} timeout 5 nc {TO_FAR} {ECHO} | grep ."))?,
+            source
+        );
+    }
+    Ok((scene, ip, inside))
+}
+
+fn policy_holds_through_a_service(scene: &Scene, web: IpAddr) -> Result<()> {
+    let (_, neighbour) = scene.guest.pod("neighbour")?;
+    let fetch = format!("{neighbour} timeout 4 wget -qO /dev/null http://{TO_WEB}/init");
+    scene.guest.eventually(&fetch)?;
+    scene.policy_closes(web)?;
+    assert!(scene.guest.sh(&fetch).is_err());
+    Ok(())
+}
+
+#[test]
+fn ipvs_mode_changes_nothing() -> Result<()> {
+    let ipvs = "ip_vs ip_vs_rr dummy nft_compat xt_set ip_set_hash_ip ip_set_hash_ipport ip_set_hash_ipportip ip_set_hash_ipportnet ip_set_bitmap_port";
+    let (scene, web, _) = services_work(&format!("{NEEDED} {ipvs}"), "nft", "ipvs")?;
+    scene.guest.sh("grep TCP /proc/net/ip_vs; meshd status")?;
+    policy_holds_through_a_service(&scene, web)
+}
+
+fn works_without_a_firewall(modules: &str, backend: &str, lacking: &str) -> Result<()> {
+    let (scene, web, inside) =
+        services_work(&format!("tun veth crc32c_generic {modules}"), backend, "iptables")?;
+    let (guest, outsider) = (&scene.guest, scene.lab.site(Nat::Public, "")?.host("outsider")?);
+    let status = guest.sh("meshd status || true")?;
+    ensure!(
+        status.contains(&format!("modprobe -a {lacking}`")) && !status.contains("in the way"),
+        "{status}"
+    );
+    let _echo = outsider.echo(ECHO)?;
+    let seen_as =
+        guest.eventually(&format!("{inside} timeout 5 nc {} {ECHO} | grep .", outsider.ip))?;
+    assert_eq!(seen_as, "198.18.2.2", "masquerade");
+
+    // Rules that were written again and again would lose their counts.
+    scene.the_vip_works(&inside)?;
+    policy_holds_through_a_service(&scene, web)?;
+    let counted = guest.sh("iptables-save -c -t nat | grep 'meshd: ' | grep -v '^.0:'")?;
+    ensure!(
+        ["-A PREROUTING", "-A OUTPUT", "-j MASQUERADE"].iter().all(|rule| counted.contains(rule)),
+        "{counted}"
+    );
+
+    guest.sh("kill $(pidof meshd)")?;
+    guest.eventually("meshd uninstall")?;
+    assert_eq!(guest.sh("iptables-save | grep meshd || ip rule | grep ^518 || true")?, "");
+    Ok(())
+}
+
+#[test]
+fn legacy_iptables_serves_a_kernel_without_nf_tables() -> Result<()> {
+    works_without_a_firewall("iptable_nat iptable_filter iptable_mangle", "legacy", "nf_tables")
+}
+
+#[test]
+fn iptables_serves_a_kernel_with_only_a_part_of_nftables() -> Result<()> {
+    let modules = "nf_tables nft_compat nft_chain_nat nft_ct nft_nat nft_masq";
+    works_without_a_firewall(modules, "nft", "nf_conntrack_netlink nft_fib_inet")
+}

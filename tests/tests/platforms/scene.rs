@@ -1,0 +1,86 @@
+//! A QEMU guest as a node.
+
+use std::net::IpAddr;
+use std::path::Path;
+
+use anyhow::Result;
+use meshd_lab::architecture::{ARCHITECTURES, Architecture};
+use meshd_lab::{Api, Guest, Lab, Light, Nat, Node, Pod, eventually, eventually_not};
+use serde_json::json;
+
+/// All that meshd needs: no WireGuard, VXLAN, bridge, br_netfilter or ipset.
+pub const NEEDED: &str = "tun veth crc32c_generic nf_tables nft_ct nft_nat nft_masq nft_chain_nat nft_fib_inet nf_conntrack_netlink";
+pub const AMD64: Architecture = ARCHITECTURES[0];
+
+/// A guest and an ordinary node, both behind NATs that only a relay can join.
+pub struct Scene {
+    pub guest: Guest,
+    pub far: Pod,
+    pub api: Api,
+    _nodes: [Node; 2],
+    pub cluster: Light,
+    pub lab: Lab,
+}
+
+impl Scene {
+    pub fn new(
+        architecture: Architecture,
+        modules: &str,
+        add: impl FnOnce(&Path, &Light) -> Result<()>,
+    ) -> Result<Self> {
+        let lab = Lab::new()?;
+        let cluster = Light::start(&lab.site(Nat::OneToOne, "10.0.0")?)?;
+        let (home, mobile) =
+            (lab.site(Nat::Symmetric, "192.168.1")?, lab.site(Nat::Symmetric, "192.168.2")?);
+        let (board, other, api) =
+            (cluster.enrol(&home, "board")?, cluster.join(&mobile, "other")?, cluster.api()?);
+        let far = api.run_pod(&other, "far", json!({ "role": "friend" }), json!([]))?;
+        let guest = Guest::boot(&home, &board, architecture, modules, |root| add(root, &cluster))?;
+        Ok(Self { guest, far, api, _nodes: [board, other], cluster, lab })
+    }
+
+    pub fn fetch(&self, ip: IpAddr) -> Result<String> {
+        self.far.sh(&format!(
+            "curl -fsS --connect-timeout 3 --speed-time 3 http://{ip}/bin/busybox | md5sum"
+        ))
+    }
+
+    /// Returns a pod on the guest, with the words that run a command in it.
+    pub fn pods_and_the_vip_work(&self) -> Result<(IpAddr, String)> {
+        let Self { guest, api, .. } = self;
+        api.create_pod("board", "web", json!({ "role": "web" }), json!([]))?;
+        let (ip, inside) = guest.pod("web")?;
+        api.report_addresses("web", &[ip])?;
+        assert_eq!(
+            eventually("the guest's pod", || self.fetch(ip))?,
+            guest.sh("md5sum </bin/busybox")?
+        );
+        guest.eventually("meshd status | grep 'other .*relay-udp'")?;
+        self.the_vip_works(&inside)?;
+        Ok((ip, inside))
+    }
+
+    /// From the host and from a pod. Only an apiserver complains of plain HTTP in these words.
+    pub fn the_vip_works(&self, inside: &str) -> Result<()> {
+        ["", inside].iter().try_for_each(|place| {
+            let ask = format!(
+                "printf 'GET / HTTP/1.0\\r\\n\\r\\n' | {place} timeout 5 nc {} 443",
+                self.cluster.vip
+            );
+            self.guest.eventually(&format!("{ask} | grep 'HTTPS server'")).map(drop)
+        })
+    }
+
+    pub fn set_policy(&self, admitted: &str) -> Result<()> {
+        let rule = json!({ "from": [{ "podSelector": { "matchLabels": { "role": admitted } } }] });
+        self.api.create_policy(
+            admitted,
+            &json!({ "podSelector": { "matchLabels": { "role": "web" } }, "ingress": [rule] }),
+        )
+    }
+
+    pub fn policy_closes(&self, ip: IpAddr) -> Result<()> {
+        self.set_policy("nobody")?;
+        eventually_not("the policy", || self.fetch(ip))
+    }
+}
