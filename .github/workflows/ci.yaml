@@ -28,6 +28,9 @@ jobs:
       - uses: actions/checkout@v4
       - run: sudo --preserve-env env "PATH=$PATH" cargo xtask dist
       - run: docker login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<<"$GH_TOKEN"
-      - run: sudo --preserve-env env "PATH=$PATH" cargo xtask push "ghcr.io/$GITHUB_REPOSITORY_OWNER" | tee meshd.yaml
+      - run: |
+          for manifest in meshd.yaml meshd-before-1.30.yaml uninstall.yaml; do
+            sudo --preserve-env env "PATH=$PATH" cargo xtask push "ghcr.io/$GITHUB_REPOSITORY_OWNER" --manifest "$manifest" | tee "$manifest"
+          done
         shell: bash
-      - run: gh release create "$GITHUB_REF_NAME" --generate-notes meshd.yaml target/dist/*.tar target/dist/*.tar.gz target/dist/SHA256SUMS
+      - run: gh release create "$GITHUB_REF_NAME" --generate-notes ./*.yaml target/dist/*.tar target/dist/*.tar.gz target/dist/SHA256SUMS

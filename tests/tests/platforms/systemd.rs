@@ -11,7 +11,7 @@ use crate::scene::{AMD64, NEEDED, Scene};
 #[test]
 fn systemd_keeps_the_daemon_running_and_restores_the_redirect() -> Result<()> {
     let scene = Scene::new(AMD64, NEEDED, |root, _| {
-        let copy = r#"tar -C "$0" -c --exclude ./usr/share . | tar -x; : >etc/machine-id"#;
+        let copy = r#"tar -C "$0" -c --exclude ./usr/share . | tar -x; : >etc/machine-id; ln -s /bin/busybox usr/bin/env"#;
         shell(copy).arg(AMD64.root("systemd", true)?).current_dir(root).text()?;
         let unit = root.join("etc/systemd/system/meshd.service");
         Ok(fs::copy(manifests::folder().join("meshd.service"), unit).map(drop)?)
@@ -33,5 +33,5 @@ fn systemd_keeps_the_daemon_running_and_restores_the_redirect() -> Result<()> {
     ))?;
     // As at boot.
     guest.sh("systemctl disable meshd; systemctl daemon-reload; systemctl start --no-block multi-user.target")?;
-    guest.eventually(dial).map(drop)
+    guest.eventually(&format!("systemctl status meshd-join; {dial}")).map(drop)
 }
