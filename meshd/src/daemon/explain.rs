@@ -31,7 +31,8 @@ impl Daemon {
         let mut explanation = {
             let (plan, snapshot, workloads) =
                 (&self.plan.borrow(), &self.snapshot.borrow(), &source.borrow());
-            explain::explain(&Scene { node, plan, snapshot, workloads, attachments }, &question)?
+            let scene = Scene { node, plan, snapshot, workloads, attachments };
+            explain::explain(&scene, self.kernel_lacks.is_empty(), &question)?
         };
         let ends = [&explanation.from.node, &explanation.to.node].map(Option::as_ref);
         if explanation.tunnelled

@@ -4,23 +4,22 @@ use tokio::time::sleep;
 
 use super::Daemon;
 use super::reconcile::REPAIR_INTERVAL;
-use crate::host::bare::nat;
 use crate::host::openings::{self, Openings};
-use crate::plan::Plan;
 
 pub(super) async fn run(daemon: &Daemon) {
     let (mut openings, mut plan) = (Openings::default(), daemon.plan.subscribe());
-    let (settings, nothing) = (&daemon.settings, Plan::default());
+    let settings = &daemon.settings;
     while settings.open_firewall
         && let Ok(plan) =
             plan.wait_for(|plan| !plan.blocks.is_empty()).await.map(|plan| plan.clone())
     {
         let wanted = openings::wanted(&plan, daemon.ports, settings.metrics_port);
-        let translated = if daemon.kernel_lacks.is_empty() { &nothing } else { &plan };
-        let mut keep =
-            async || openings.keep(&wanted).await.and(nat::keep(translated, &daemon.run_dir).await);
         // Another program may have been changing the same chain.
-        let outcome = if keep().await.is_ok() { Ok(()) } else { keep().await };
+        let outcome = if openings.keep(&wanted).await.is_ok() {
+            Ok(())
+        } else {
+            openings.keep(&wanted).await
+        };
         daemon.report(
             "FirewallClosed",
             outcome.err().map(|error| format!("Another program's firewall may be in the way: {error:#}.")),

@@ -110,10 +110,10 @@ impl Reconciler {
                     sleep_until(rested).await;
                 }
                 tokio::select! {
-                                    _ = snapshot.changed() => (false, false),
-                _ = reachability.changed() => (true, true),
-                _ = workloads.changed() => (false, true),
-                                }
+                    _ = snapshot.changed() => (false, false),
+                    _ = reachability.changed() => (true, true),
+                    _ = workloads.changed() => (false, true),
+                }
             };
             tokio::select! {
                 (plan, judgement) = cluster_change => (due.plan, due.judgement) = (due.plan | plan, due.judgement | judgement),
@@ -159,10 +159,14 @@ impl Reconciler {
         }
         self.rested = self.rested.max(Instant::now() + start.elapsed() * REST_FACTOR);
 
-        self.flushes.listen(
-            daemon.kernel_lacks.is_empty() && !self.judge.rules.policy.isolated.is_empty(),
-        )?;
+        // Without it a flush waits for the next inspection.
+        let _ = self.flushes.listen(!self.judge.rules.policy.isolated.is_empty());
         self.host.apply(&plan, &self.judge.rules, &self.pods, due.inspection).await?;
+        daemon.report(
+            "NoNat",
+            self.host.nat_failure().map(|why| format!("This node cannot translate addresses, so pods have no way out of the cluster: {why}.")),
+            "Install iptables, and a kernel with CONFIG_IP_NF_NAT, as kube-proxy needs too.",
+        );
         // Checks of overlay addresses need the routes that were just made.
         if !plan.blocks.is_empty() {
             daemon.checker.set_checks(&plan);

@@ -7,6 +7,11 @@ use super::program::run;
 /// Starts the comment of each of meshd's rules in another program's table.
 pub(super) const TAG: &str = "meshd: ";
 
+/// From a link's name that may end in `*`.
+pub(super) fn link_pattern(name: &str) -> String {
+    name.replace('*', "+")
+}
+
 /// The programs of one IP family and one backend.
 #[derive(Clone, Copy)]
 pub(crate) struct Iptables {

@@ -1,7 +1,7 @@
 //! Makes the node's links, routes, sysctls, firewall and CNI configuration match the plan, and puts
 //! back what other software removes.
 
-pub(crate) mod bare;
+mod bare;
 mod conflist;
 mod conntrack;
 mod facts;
@@ -127,6 +127,11 @@ impl Host {
         self.routing.forget();
     }
 
+    /// On a node that has neither meshd's table nor NAT in iptables, why not.
+    pub(crate) fn nat_failure(&self) -> Option<&str> {
+        if let Firewall::Bare(bare) = &self.firewall { bare.failure.as_deref() } else { None }
+    }
+
     /// The next pod to get one of these addresses inherits no connection.
     pub(crate) async fn forget_addresses(&self, addresses: BTreeSet<IpAddr>) -> anyhow::Result<()> {
         // Without the firewall, no rule trusts a tracked connection.
@@ -161,11 +166,19 @@ impl Host {
                 if is_new || has_new_pods {
                     nft.want(firewall::render(plan, pods, self.options.ports));
                 }
-                nft.enforce(inspect).await.map(|()| StandIns::default())?
+                nft.enforce(inspect).await?;
+                if old_plan.is_none() {
+                    // An earlier daemon may have had no table. Its rules would only repeat these.
+                    let _ = bare::nat::remove(&self.options.run_dir).await;
+                }
+                StandIns::default()
             }
             Firewall::Bare(bare) => {
+                if is_new || inspect {
+                    bare.translate(plan, &self.options.run_dir).await;
+                }
                 self.sysctls.check_sources_of(links.live().keys().copied());
-                bare.apply(plan, &pods.policy, links)?
+                bare.stand_ins(plan, &pods.policy, links)
             }
         };
         if is_new || inspect {

@@ -18,6 +18,7 @@ use crate::plan::{Plan, Reach};
 
 pub(super) const STEER_TABLE: u32 = 51830;
 /// All come before Tailscale's rules (5210 and up) and wg-quick's.
+const OPEN_PRIORITY: u32 = 5181;
 const CLOSED_PRIORITY: u32 = 5182;
 const STEER_PRIORITY: u32 = 5183;
 const PODS_PRIORITY: u32 = 5184;
@@ -34,7 +35,12 @@ pub(super) enum Rule {
     SteerPort(SocketAddr),
     /// Only routes within the range count, so the default route and wider ones stay as they were.
     Pods(IpNetwork),
-    /// Where there is no firewall to judge an isolated pod's traffic, none is routed.
+    /// Where there is no firewall, nothing is routed from a pod's link but what this lets past
+    /// [`Self::ClosedFrom`], and nothing to an isolated pod.
+    OpenFrom {
+        slot: Slot,
+        ip: IpAddr,
+    },
     ClosedTo(IpAddr),
     ClosedFrom {
         slot: Slot,
@@ -62,6 +68,10 @@ impl Rule {
         let (is_v4, is_at) = (message.header.family == AddressFamily::Inet, |priority| {
             has(RuleAttribute::Priority(priority))
         });
+        let slot = message.attributes.iter().find_map(|attribute| match attribute {
+            RuleAttribute::Iifname(name) => Slot::of_link(name),
+            _ => None,
+        });
         message.attributes.iter().find_map(|attribute| match attribute {
             RuleAttribute::FwMark(STEER_MARK) if is_at(STEER_PRIORITY) => {
                 Some(Self::Steer { is_v4 })
@@ -77,9 +87,12 @@ impl Rule {
             RuleAttribute::Destination(ip) if is_at(PODS_PRIORITY) => {
                 IpNetwork::new(*ip, message.header.dst_len).ok().map(Self::Pods)
             }
+            RuleAttribute::Source(ip) if is_at(OPEN_PRIORITY) => {
+                Some(Self::OpenFrom { slot: slot?, ip: *ip })
+            }
             RuleAttribute::Destination(ip) if is_at(CLOSED_PRIORITY) => Some(Self::ClosedTo(*ip)),
-            RuleAttribute::Iifname(name) if is_at(CLOSED_PRIORITY) => {
-                Slot::of_link(name).map(|slot| Self::ClosedFrom { slot, is_v4 })
+            RuleAttribute::Iifname(_) if is_at(CLOSED_PRIORITY) => {
+                Some(Self::ClosedFrom { slot: slot?, is_v4 })
             }
             _ => None,
         })
@@ -87,7 +100,8 @@ impl Rule {
 
     fn describe(self, message: &mut RuleMessage) {
         use RuleAttribute::{
-            Destination, FwMark, FwMask, Iifname, Priority, Protocol, SuppressPrefixLen, Table,
+            Destination, FwMark, FwMask, Goto, Iifname, Priority, Protocol, Source,
+            SuppressPrefixLen, Table,
         };
         let (is_v4, attributes) = match self {
             Self::Steer { is_v4 } => (
@@ -121,6 +135,18 @@ impl Rule {
                     vec![Priority(PODS_PRIORITY), Table(MAIN), Destination(range.ip()), wider],
                 )
             }
+            Self::OpenFrom { slot, ip } => {
+                message.header.src_len = IpNetwork::from(ip).prefix();
+                (
+                    ip.is_ipv4(),
+                    vec![
+                        Priority(OPEN_PRIORITY),
+                        Iifname(slot.link_name()),
+                        Source(ip),
+                        Goto(STEER_PRIORITY),
+                    ],
+                )
+            }
             Self::ClosedTo(ip) => {
                 message.header.dst_len = IpNetwork::from(ip).prefix();
                 (ip.is_ipv4(), vec![Priority(CLOSED_PRIORITY), Destination(ip)])
@@ -129,8 +155,11 @@ impl Rule {
                 (is_v4, vec![Priority(CLOSED_PRIORITY), Iifname(slot.link_name())])
             }
         };
-        let is_closed = attributes[0] == Priority(CLOSED_PRIORITY);
-        message.header.action = if is_closed { RuleAction::Blackhole } else { RuleAction::ToTable };
+        message.header.action = match self {
+            Self::Steer { .. } | Self::SteerPort(_) | Self::Pods(_) => RuleAction::ToTable,
+            Self::OpenFrom { .. } => RuleAction::Goto,
+            Self::ClosedTo(_) | Self::ClosedFrom { .. } => RuleAction::Blackhole,
+        };
         message.header.family = if is_v4 { AddressFamily::Inet } else { AddressFamily::Inet6 };
         (message.header.table, message.attributes) = (0, attributes);
         // systemd-networkd deletes other programs' rules, but for the kernel's.

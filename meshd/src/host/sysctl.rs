@@ -93,7 +93,8 @@ impl Sysctls {
         self.set(IPV6_FORWARDING, "1")
     }
 
-    /// Without a firewall, this keeps a pod to its own address. A pod may be gone already.
+    /// Routing rules do not see packets for the node itself, but this check asks them about the way
+    /// back. A pod may be gone already.
     pub(super) fn check_sources_of(&self, pods: impl Iterator<Item = Slot>) {
         pods.for_each(|slot| {
             drop(self.set(&format!("ipv4/conf/{}/rp_filter", slot.link_name()), "1"))

@@ -12,7 +12,6 @@ use super::ruleset::Ruleset;
 use super::{Host, conflist, install, program, routing_rules};
 use crate::files;
 use crate::model::{INTERFACE, Slot};
-use crate::plan::Plan;
 
 impl Host {
     /// Goes on past a failure, and reports them all. Pods lose their links before the firewall goes,
@@ -24,7 +23,7 @@ impl Host {
             routing_rules::apply(&self.netlink, &BTreeSet::new()).await,
             self.sysctls.restore(),
             Openings::default().keep(&[]).await,
-            nat::keep(&Plan::default(), &self.options.run_dir).await,
+            nat::remove(&self.options.run_dir).await,
             if self.options.has_firewall {
                 program::nft(&Ruleset::removal()).await
             } else {

@@ -8,7 +8,12 @@ use super::policy::{self, Scene};
 use crate::model::explanation::{End, Explanation, Question, Ruling};
 use crate::model::{Block, Direction, NodeName, PodName, Protocol, around};
 
-pub(crate) fn explain(scene: &Scene<'_>, question: &Question) -> Result<Explanation, String> {
+/// `has_firewall` is about this node. Of other nodes that is not known.
+pub(crate) fn explain(
+    scene: &Scene<'_>,
+    has_firewall: bool,
+    question: &Question,
+) -> Result<Explanation, String> {
     if !scene.snapshot.policies.is_empty() && !scene.workloads.complete {
         return Err(
             "the cluster has policies, and the apiserver does not say which pods they select"
@@ -35,7 +40,7 @@ pub(crate) fn explain(scene: &Scene<'_>, question: &Question) -> Result<Explanat
             to.address
         ));
     }
-    let (description, tunnelled) = way(scene, &from, &to);
+    let (description, tunnelled) = way(scene, has_firewall, &from, &to);
     route += &description;
 
     // Another node's own connections arrive from its overlay address.
@@ -61,8 +66,26 @@ pub(crate) fn explain(scene: &Scene<'_>, question: &Question) -> Result<Explanat
         })
     });
     let policy: Vec<_> = rulings.collect();
+    let is_selected = |end: &End| {
+        let mut directions = Direction::BOTH.into_iter();
+        end.pod.as_ref().is_some_and(|pod| {
+            directions.any(|direction| {
+                !policy::verdicts(scene, pod, direction, end.address, None).is_empty()
+            })
+        })
+    };
+    let is_cut_off = !has_firewall
+        && [&from, &to]
+            .into_iter()
+            .any(|end| end.node.as_ref() == Some(scene.node) && is_selected(end));
+    if is_cut_off {
+        route += &format!(
+            " But {} has no firewall, so a pod there that any policy selects is cut off.",
+            scene.node
+        );
+    }
     Ok(Explanation {
-        allowed: policy.iter().all(|ruling| ruling.allowed),
+        allowed: !is_cut_off && policy.iter().all(|ruling| ruling.allowed),
         from,
         to,
         route,
@@ -143,13 +166,14 @@ fn looks_like_service(vip: IpAddr, address: IpAddr) -> bool {
 }
 
 /// With whether it is known to take the tunnel.
-fn way(scene: &Scene<'_>, from: &End, to: &End) -> (String, bool) {
+fn way(scene: &Scene<'_>, has_firewall: bool, from: &End, to: &End) -> (String, bool) {
     let is_in_mesh = |end: &End| Block::any_contains(blocks(scene, end.node.as_ref()), end.address);
     let steering = &scene.plan.steering;
     let plain = match (&from.node, &to.node) {
         (Some(a), Some(b)) if a == b => format!("It stays on {a}."),
         (Some(a), Some(b)) if is_in_mesh(to) => return (format!("Through the tunnel from {a} to {b}."), true),
         (Some(a), Some(b)) if a != scene.node => format!("To the address of {b}; run this on {a} to see whether it takes the tunnel."),
+        (Some(a), Some(_)) if !has_firewall => format!("Over the network of {a}, which has no firewall to steer more than an apiserver's port."),
         (Some(a), Some(b)) if steering.all.contains(&to.address) || (from.pod.is_some() && steering.from_pods.contains(&to.address)) => {
             return (format!("Steered through the tunnel from {a} to the address of {b}."), true);
         }

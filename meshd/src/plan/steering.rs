@@ -25,7 +25,8 @@ pub(crate) struct Steering {
     pub(crate) from_services: BTreeSet<IpAddr>,
     /// Every TCP connection to these ports.
     pub(crate) ports: BTreeSet<SocketAddr>,
-    /// The apiservers among all of the above.
+    /// The apiservers among all of the above that have never answered on the underlay. Without a
+    /// firewall, steering moves running connections too, so one that is only restarting must not count.
     pub(crate) apiservers: BTreeSet<SocketAddr>,
     /// Never these: apiservers that answer on the underlay.
     pub(crate) exempt_ports: BTreeSet<SocketAddr>,
@@ -70,7 +71,12 @@ pub(super) fn add(
             Some(Verdict::Fails) if apiservers.clone().any(passes) => Some(Verdict::Filtered),
             verdict => verdict.copied(),
         };
-        steering.apiservers.extend(apiservers.clone().filter(|_| verdict == Some(Verdict::Fails)));
+        let never_passed = |endpoint: &&SocketAddr| {
+            reach.verdicts.get(&Check::Apiserver(**endpoint)) == Some(&Verdict::Fails)
+        };
+        steering.apiservers.extend(
+            apiservers.clone().filter(never_passed).filter(|_| verdict == Some(Verdict::Fails)),
+        );
         // On the local subnet the address may be a neighbour's, who is left alone.
         match (verdict, facts.on_link(ip)) {
             (Some(Verdict::Fails), false) => steering.all.extend([ip]),

@@ -156,6 +156,22 @@ fn the_host_is_steered_only_where_the_underlay_is_known_to_fail() {
 }
 
 #[test]
+fn an_apiserver_that_once_answered_is_never_routed_into_the_mesh() {
+    for (verdict, is_routed) in
+        [(Verdict::Fails, true), (Verdict::Lapsed, false), (Verdict::Passes, false)]
+    {
+        let mut world = World::new();
+        let kubelet = (Check::Kubelet(parse("192.168.0.10:10250")), Verdict::Fails);
+        world.reach.verdicts = [kubelet, (Check::Apiserver(parse(ENDPOINT)), verdict)].into();
+        assert_eq!(
+            world.plan().steering.apiservers.contains(&parse(ENDPOINT)),
+            is_routed,
+            "{verdict:?}"
+        );
+    }
+}
+
+#[test]
 fn a_member_cannot_take_a_block_an_address_or_the_vip() {
     let mut world = World::new();
     let honest = world.plan();

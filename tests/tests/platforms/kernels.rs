@@ -58,14 +58,44 @@ fn missing_modules_are_named() -> Result<()> {
 #[test]
 fn without_nf_tables_pods_and_the_vip_work_and_selected_pods_are_closed() -> Result<()> {
     let scene = Scene::new(AMD64, "tun veth", |_, _| Ok(()))?;
-    scene.guest.start_meshd()?;
-    let (ip, _) = scene.pods_and_the_vip_work()?;
-    assert!(scene.guest.sh("meshd status || true")?.contains("modprobe -a nf_tables`"));
-    scene.guest.sh("ip route flush dev mpod2")?;
+    let Scene { guest, far, .. } = &scene;
+    // As Ubuntu has it. The kernel then takes any source that it has a route to.
+    guest.sh("sysctl -w net.ipv4.conf.all.rp_filter=2")?;
+    guest.start_meshd()?;
+    let (ip, inside) = scene.pods_and_the_vip_work()?;
+    let status = guest.sh("meshd status || true")?;
+    ensure!(
+        ["modprobe -a nf_tables`", "serves the VIP itself"]
+            .iter()
+            .all(|words| status.contains(words)),
+        "{status}"
+    );
+    guest.sh("ip route flush dev mpod2")?;
     eventually("the repair", || scene.fetch(ip))?;
+
+    let pings = || far.sh("nstat -asz IcmpInEchos | awk '/Icmp/ { print $2 }'");
+    guest.sh(&format!(
+        "{inside} ip addr add 10.244.1.99/32 dev eth0; ! {inside} ping -c1 -W2 -I 10.244.1.99 {}",
+        far.ip
+    ))?;
+    guest.sh(&format!("{inside} ping -c1 -I {ip} {}", far.ip))?;
+    assert_eq!(pings()?, "1", "the forged one arrived");
+
     scene.policy_closes(ip)?;
-    scene.api.delete_policy("nobody")?;
-    eventually("the pod to open again", || scene.fetch(ip)).map(drop)
+    scene.set_policy("friend")?;
+    guest.eventually(
+        "meshd explain far web:80 | grep -A9 'is cut off' | grep -A9 friend | grep Blocked",
+    )?;
+    assert!(scene.fetch(ip).is_err());
+    ["nobody", "friend"].iter().try_for_each(|name| scene.api.delete_policy(name))?;
+    eventually("the pod to open again", || scene.fetch(ip))?;
+
+    guest.sh("kill $(pidof meshd)")?;
+    guest.eventually("httpd -p 443 >/dev/null 2>&1")?;
+    guest.start_meshd()?;
+    guest.eventually("meshd status | grep 'The VIP does not work.*10.96.0.1:443'")?;
+    let (late, _) = guest.pod("late")?;
+    eventually("a new pod", || scene.fetch(late)).map(drop)
 }
 
 #[test]

@@ -13,6 +13,8 @@ use crate::scene::{AMD64, NEEDED, Scene};
 
 const XTABLES: &str =
     "xt_mark xt_comment xt_conntrack xt_addrtype xt_MASQUERADE xt_tcpudp xt_nat ipt_REJECT";
+const LEGACY: &str = "iptable_nat iptable_filter iptable_mangle";
+const IPVS: &str = "ip_vs ip_vs_rr dummy xt_set ip_set_hash_ip ip_set_hash_ipport ip_set_hash_ipportip ip_set_hash_ipportnet ip_set_bitmap_port";
 const TO_FAR: &str = "10.96.0.50";
 const TO_WEB: &str = "10.96.0.51";
 
@@ -42,6 +44,8 @@ fn services_work(modules: &str, backend: &str, mode: &str) -> Result<(Scene, IpA
     guest.sh(&format!(
         "kube-proxy --kubeconfig /etc/admin.conf --proxy-mode {mode} --cluster-cidr 10.244.0.0/16 --conntrack-max-per-core 0 >/tmp/proxy.log 2>&1 &"
     ))?;
+    // A web server on the same board has the VIP's port.
+    guest.sh("httpd -p 443 >/dev/null 2>&1")?;
     guest.start_meshd()?;
     let (ip, inside) = scene.pods_and_the_vip_work()?;
     guest.eventually("tail -5 /tmp/proxy.log; ip addr show kube-ipvs0 | grep 10.96.0.1/ || iptables-save | grep 'to-destination 10.0.0.10'")?;
@@ -66,19 +70,19 @@ fn policy_holds_through_a_service(scene: &Scene, web: IpAddr) -> Result<()> {
 
 #[test]
 fn ipvs_mode_changes_nothing() -> Result<()> {
-    let ipvs = "ip_vs ip_vs_rr dummy nft_compat xt_set ip_set_hash_ip ip_set_hash_ipport ip_set_hash_ipportip ip_set_hash_ipportnet ip_set_bitmap_port";
-    let (scene, web, _) = services_work(&format!("{NEEDED} {ipvs}"), "nft", "ipvs")?;
+    let (scene, web, _) = services_work(&format!("{NEEDED} nft_compat {IPVS}"), "nft", "ipvs")?;
     scene.guest.sh("grep TCP /proc/net/ip_vs; meshd status")?;
     policy_holds_through_a_service(&scene, web)
 }
 
-fn works_without_a_firewall(modules: &str, backend: &str, lacking: &str) -> Result<()> {
+fn works_without_a_firewall(modules: &str, backend: &str, mode: &str, lacking: &str) -> Result<()> {
     let (scene, web, inside) =
-        services_work(&format!("tun veth crc32c_generic {modules}"), backend, "iptables")?;
+        services_work(&format!("tun veth crc32c_generic {modules}"), backend, mode)?;
     let (guest, outsider) = (&scene.guest, scene.lab.site(Nat::Public, "")?.host("outsider")?);
     let status = guest.sh("meshd status || true")?;
     ensure!(
-        status.contains(&format!("modprobe -a {lacking}`")) && !status.contains("in the way"),
+        status.contains(&format!("modprobe -a {lacking}`"))
+            && status.matches("Problem:").count() == 1,
         "{status}"
     );
     let _echo = outsider.echo(ECHO)?;
@@ -103,11 +107,16 @@ fn works_without_a_firewall(modules: &str, backend: &str, lacking: &str) -> Resu
 
 #[test]
 fn legacy_iptables_serves_a_kernel_without_nf_tables() -> Result<()> {
-    works_without_a_firewall("iptable_nat iptable_filter iptable_mangle", "legacy", "nf_tables")
+    works_without_a_firewall(LEGACY, "legacy", "iptables", "nf_tables")
+}
+
+#[test]
+fn ipvs_does_not_take_the_vip_on_a_kernel_without_nf_tables() -> Result<()> {
+    works_without_a_firewall(&format!("{LEGACY} {IPVS}"), "legacy", "ipvs", "nf_tables")
 }
 
 #[test]
 fn iptables_serves_a_kernel_with_only_a_part_of_nftables() -> Result<()> {
     let modules = "nf_tables nft_compat nft_chain_nat nft_ct nft_nat nft_masq";
-    works_without_a_firewall(modules, "nft", "nf_conntrack_netlink nft_fib_inet")
+    works_without_a_firewall(modules, "nft", "iptables", "nf_conntrack_netlink nft_fib_inet")
 }

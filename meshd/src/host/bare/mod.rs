@@ -1,11 +1,13 @@
 //! What stands in for meshd's table on a kernel that cannot load it.
 //!
-//! The VIP becomes an address of the node, which the daemon serves. Routing rules close the pods
-//! that a policy selects, and lead apiservers' private addresses into the mesh. Where kube-proxy
-//! shows that iptables can translate addresses, a few rules there do the masquerade.
+//! Routing rules keep each pod to its address, close those that a policy selects, and lead
+//! apiservers' private addresses into the mesh. iptables translates the VIP and masquerades. Where it
+//! cannot either, the VIP becomes an address of the node, which the daemon serves.
 
-pub(crate) mod nat;
+pub(super) mod nat;
 mod proxy;
+
+use std::path::Path;
 
 use super::Pods;
 use super::routing::StandIns;
@@ -14,27 +16,33 @@ use crate::plan::{Plan, policy};
 use proxy::Proxy;
 
 #[derive(Default)]
-pub(super) struct Bare(Proxy);
+pub(super) struct Bare {
+    proxy: Proxy,
+    /// Why iptables does not translate addresses, and what became of the VIP then.
+    pub(super) failure: Option<String>,
+}
 
 impl Bare {
-    /// Serves the VIP, and returns what is left for routing to do.
-    pub(super) fn apply(
-        &mut self,
-        plan: &Plan,
-        policy: &policy::Rules,
-        pods: &Pods,
-    ) -> anyhow::Result<StandIns> {
-        self.0.serve(plan)?;
-        let isolated =
-            pods.live().values().filter(|pod| policy.isolated.contains_key(&pod.ifindex));
-        let ends = isolated.flat_map(|pod| pod.addresses.iter().map(|ip| (pod.slot, *ip)));
-        let closed = ends.flat_map(|(slot, ip)| {
-            [Rule::ClosedTo(ip), Rule::ClosedFrom { slot, is_v4: ip.is_ipv4() }]
+    /// Pods can still reach each other whatever fails here, so no failure stops the rest.
+    pub(super) async fn translate(&mut self, plan: &Plan, run_dir: &Path) {
+        let Err(error) = nat::keep(plan, run_dir).await else { return *self = Self::default() };
+        let vip = match self.proxy.serve(plan) {
+            Ok(()) => "The daemon serves the VIP itself".into(),
+            Err(error) => format!("The VIP does not work: {error:#}"),
+        };
+        self.failure = Some(format!("{error:#}. {vip}"));
+    }
+
+    /// What is left for routing to do.
+    pub(super) fn stand_ins(&self, plan: &Plan, policy: &policy::Rules, pods: &Pods) -> StandIns {
+        let ends =
+            pods.live().values().flat_map(|pod| pod.addresses.iter().map(move |ip| (pod, *ip)));
+        let judged = ends.flat_map(|(pod, ip)| {
+            let (slot, is_isolated) = (pod.slot, policy.isolated.contains_key(&pod.ifindex));
+            let own = if is_isolated { Rule::ClosedTo(ip) } else { Rule::OpenFrom { slot, ip } };
+            [own, Rule::ClosedFrom { slot, is_v4: ip.is_ipv4() }]
         });
         let steered = plan.steering.apiservers.iter().copied().map(Rule::SteerPort);
-        Ok(StandIns {
-            addresses: plan.vips.iter().map(|vip| vip.address.ip()).collect(),
-            rules: closed.chain(steered).collect(),
-        })
+        StandIns { addresses: self.proxy.addresses(), rules: judged.chain(steered).collect() }
     }
 }

@@ -1,14 +1,14 @@
-//! Rules in the `nat` table that kube-proxy uses: it must leave the VIP to the daemon, and pods need
-//! a way out of the cluster.
+//! The VIP and the masquerade as rules in iptables' `nat` table.
 
 use std::path::Path;
 
+use anyhow::{Context, ensure};
 use ipnetwork::IpNetwork;
 
 use crate::files;
-use crate::host::iptables::{Iptables, TAG};
+use crate::host::iptables::{Iptables, TAG, link_pattern};
 use crate::host::nft;
-use crate::model::pod_links;
+use crate::model::{Block, pod_links};
 use crate::plan::Plan;
 
 /// It exists while there may be such rules, so that other nodes never list these tables.
@@ -16,53 +16,80 @@ const RECORD: &str = "nat-rules";
 /// meshd's rules must be the first in these. In POSTROUTING, kube-proxy's come first.
 const LED: [&str; 2] = ["PREROUTING", "OUTPUT"];
 
-/// Makes the plan's rules meshd's only ones. An empty plan has none.
-pub(crate) async fn keep(plan: &Plan, run_dir: &Path) -> anyhow::Result<()> {
-    let record = run_dir.join(RECORD);
-    if !plan.blocks.is_empty() {
-        files::replace(&record, &[], 0o644)?;
-    } else if !record.exists() {
-        return Ok(());
+/// The `nat` tables of one family that can be read, each with its rules. The newer backend comes first.
+async fn tables(is_v4: bool) -> Vec<(Iptables, String)> {
+    let has_nf_tables = nft::generation().is_ok();
+    let is_loaded = Iptables::legacy(|table| table == "nat").iter().any(|one| one.is_v4 == is_v4);
+    let mut tables = Vec::new();
+    // Reading a legacy table loads it, which could mislead other programs about the backend in use.
+    for (is_legacy, may_exist) in [(false, has_nf_tables), (true, is_loaded || !has_nf_tables)] {
+        let iptables = Iptables { is_v4, is_legacy };
+        if may_exist && let Ok(saved) = iptables.save(&["-t", "nat"]).await {
+            tables.push((iptables, saved));
+        }
     }
-    let mut outcome = Ok(());
-    let modern = [true, false].map(|is_v4| Iptables { is_v4, is_legacy: false });
-    let modern = modern.into_iter().filter(|_| nft::generation().is_ok());
-    for iptables in Iptables::legacy(|table| table == "nat").into_iter().chain(modern) {
-        let result = async {
-            let saved = iptables.save(&["-t", "nat"]).await?;
-            iptables.change("nat", &commands(&saved, &wanted(plan, iptables.is_v4))).await
-        };
-        outcome = outcome.and(result.await);
-    }
-    outcome.and_then(|()| if plan.blocks.is_empty() { files::remove(&record) } else { Ok(()) })
+    tables
 }
 
-/// Each as `iptables-save` prints it after `-A`, and in its order.
-fn wanted(plan: &Plan, is_v4: bool) -> Vec<String> {
+pub(super) async fn keep(plan: &Plan, run_dir: &Path) -> anyhow::Result<()> {
+    files::replace(&run_dir.join(RECORD), &[], 0o644)?;
+    for block in &plan.blocks {
+        let tables = tables(block.cidr().is_ipv4()).await;
+        ensure!(!tables.is_empty(), "iptables has no nat table");
+        // Only within one table is it certain whose rule comes first.
+        let chosen = tables.iter().position(|(_, saved)| saved.contains("-j KUBE-POSTROUTING"));
+        for (index, (iptables, saved)) in tables.iter().enumerate() {
+            let wanted =
+                if index == chosen.unwrap_or(0) { wanted(plan, *block) } else { Vec::new() };
+            iptables.change("nat", &commands(saved, &wanted)).await?;
+        }
+    }
+    Ok(())
+}
+
+pub(in crate::host) async fn remove(run_dir: &Path) -> anyhow::Result<()> {
+    let record = run_dir.join(RECORD);
+    for is_v4 in [true, false].into_iter().filter(|_| record.exists()) {
+        for (iptables, saved) in tables(is_v4).await {
+            iptables
+                .change("nat", &commands(&saved, &[]))
+                .await
+                .context("cannot remove meshd's NAT rules")?;
+        }
+    }
+    files::remove(&record)
+}
+
+/// Each as `iptables-save` prints it after `-A`, and in its order. They need only the modules that
+/// kube-proxy does, and name no port: iptables before 1.8.8 cannot read how later ones write that.
+fn wanted(plan: &Plan, block: Block) -> Vec<String> {
+    let is_v4 = block.cidr().is_ipv4();
     let rule = |matches: String, why: &str, target: &str| {
         format!("{matches} -m comment --comment \"{TAG}{why}\" -j {target}")
     };
-    let vips = plan.vips.iter().map(|vip| IpNetwork::from(vip.address.ip()));
     let mut rules = Vec::new();
-    for vip in vips.filter(|vip| vip.is_ipv4() == is_v4) {
-        rules.extend(LED.map(|chain| rule(format!("{chain} -d {vip}"), "the VIP", "ACCEPT")));
+    if let Some(vip) = plan.vips.iter().find(|vip| vip.address.is_ipv4() == is_v4)
+        && let Some(target) = vip.targets.first()
+    {
+        let (ip, to) = (vip.address.ip(), format!("DNAT --to-destination {}", target.address));
+        rules.extend(LED.map(|chain| {
+            rule(format!("{chain} -d {} -p tcp", IpNetwork::from(ip)), "the VIP", &to)
+        }));
+        let from_host = format!("POSTROUTING ! -s {block} -m conntrack --ctorigdst {ip}");
+        rules.push(rule(from_host, "the VIP", "MASQUERADE"));
     }
-    for block in plan.blocks.iter().filter(|block| block.cidr().is_ipv4() == is_v4) {
-        let links = pod_links().map(|link| format!(" -o {}", link.replace('*', "+")));
-        let ranges = plan.no_masquerade.iter().filter(|range| range.is_ipv4() == is_v4);
-        // iptables prints no match for a range that holds everything.
-        let ranges = ranges
-            .map(|range| if range.prefix() == 0 { String::new() } else { format!(" -d {range}") });
-        let pods = format!("POSTROUTING -s {block}");
-        rules.extend(links.chain(ranges).map(|to| rule(format!("{pods}{to}"), "pods", "RETURN")));
-        rules.push(rule(pods, "pods", "MASQUERADE"));
-    }
+    let links = pod_links().map(|link| format!(" -o {}", link_pattern(&link)));
+    let ranges = plan.no_masquerade.iter().filter(|range| range.is_ipv4() == is_v4);
+    // iptables prints no match for a range that holds everything.
+    let ranges = ranges
+        .map(|range| if range.prefix() == 0 { String::new() } else { format!(" -d {range}") });
+    let pods = format!("POSTROUTING -s {block}");
+    rules.extend(links.chain(ranges).map(|to| rule(format!("{pods}{to}"), "pods", "RETURN")));
+    rules.push(rule(pods, "pods", "MASQUERADE"));
     rules
 }
 
 fn commands(saved: &str, wanted: &[String]) -> String {
-    // Only kube-proxy's own table is known to have the modules that these rules need.
-    let wanted = if saved.contains("-j KUBE-POSTROUTING") { wanted } else { &[] };
     let rules = || saved.lines().filter_map(|line| line.strip_prefix("-A "));
     let is_ours = |rule: &&str| rule.contains(&format!("--comment \"{TAG}"));
     let is_led = |rule: &str| LED.iter().any(|chain| rule.starts_with(chain));
@@ -83,17 +110,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_vips_rule_stays_ahead_of_kube_proxy_and_goes_with_it() {
+    fn the_vips_rule_stays_ahead_of_kube_proxy_and_is_left_alone_there() {
         let ours = r#"OUTPUT -d 10.96.0.1/32 -m comment --comment "meshd: the VIP" -j ACCEPT"#;
         let proxy = "-A OUTPUT -j KUBE-SERVICES\n-A POSTROUTING -j KUBE-POSTROUTING";
         for (saved, expected) in [
-            (String::new(), String::new()),
             (proxy.into(), format!("-I {ours}\n")),
             (format!("-A {ours}\n{proxy}"), String::new()),
             (format!("{proxy}\n-A {ours}"), format!("-D {ours}\n-I {ours}\n")),
-            (format!("-A {ours}"), format!("-D {ours}\n")),
         ] {
             assert_eq!(commands(&saved, &[ours.into()]), expected, "{saved}");
         }
+        assert_eq!(commands(&format!("-A {ours}\n{proxy}"), &[]), format!("-D {ours}\n"));
     }
 }

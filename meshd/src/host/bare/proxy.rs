@@ -1,6 +1,7 @@
 //! Listens on the VIP, and passes its connections on to where it leads.
 
-use std::net::SocketAddr;
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
 
 use anyhow::Context;
 use tokio::net::{TcpListener, TcpStream};
@@ -14,29 +15,35 @@ use crate::sockets;
 /// A node's pods keep a few connections each. Beyond this, new ones are closed.
 const CONNECTION_LIMIT: usize = 400;
 
+/// Each VIP that is listened on, with where it leads and the task that serves it.
 #[derive(Default)]
-pub(super) struct Proxy {
-    /// Each VIP that is listened on, with where it leads.
-    vips: Vec<(SocketAddr, watch::Sender<Vec<SocketAddr>>)>,
-    servers: JoinSet<()>,
-}
+pub(super) struct Proxy(BTreeMap<SocketAddr, (watch::Sender<Vec<SocketAddr>>, JoinSet<()>)>);
 
 impl Proxy {
     pub(super) fn serve(&mut self, plan: &Plan) -> anyhow::Result<()> {
-        for vip in &plan.vips {
+        let led = || plan.vips.iter().filter(|vip| !vip.targets.is_empty());
+        self.0.retain(|address, _| led().any(|vip| vip.address == *address));
+        for vip in led() {
             let targets = vip.targets.iter().map(|target| target.address).collect();
-            match self.vips.iter().find(|(address, _)| *address == vip.address) {
-                Some((_, current)) => drop(current.send_replace(targets)),
-                None => {
-                    let listener = sockets::listen_ahead(vip.address)
-                        .with_context(|| format!("cannot listen on {}", vip.address))?;
-                    let (current, targets) = watch::channel(targets);
-                    self.servers.spawn(pass_on(listener, targets));
-                    self.vips.push((vip.address, current));
-                }
+            if let Some((current, _)) = self.0.get(&vip.address) {
+                current.send_replace(targets);
+                continue;
             }
+            let listener = sockets::listen_ahead(vip.address).with_context(|| {
+                format!(
+                    "another program must listen on its own addresses only, and leave {}",
+                    vip.address
+                )
+            })?;
+            let (current, targets) = watch::channel(targets);
+            self.0.insert(vip.address, (current, JoinSet::from_iter([pass_on(listener, targets)])));
         }
         Ok(())
+    }
+
+    /// For the node to hold.
+    pub(super) fn addresses(&self) -> Vec<IpAddr> {
+        self.0.keys().map(SocketAddr::ip).collect()
     }
 }
 

@@ -2,7 +2,7 @@
 //! because Docker's and ufw's iptables refuses a table that holds a rule it cannot read.
 
 use super::{Chain, Edit, Effect, Hook, Opening, Rule, edits};
-use crate::host::iptables::{Iptables, TAG};
+use crate::host::iptables::{Iptables, TAG, link_pattern};
 
 pub(super) async fn keep(iptables: Iptables, wanted: &[Opening]) -> anyhow::Result<()> {
     let table = read(&iptables.save(&["-t", "filter"]).await?);
@@ -54,7 +54,7 @@ fn commands(Edit { chain: Chain { name, .. }, remove, add, before }: &Edit<'_>) 
         let mut line =
             before.map_or(format!("-A {name}"), |(above, _)| format!("-I {name} {}", above + turn));
         if let Some((link, inward)) = &opening.link {
-            line += &format!(" {} {}", if *inward { "-i" } else { "-o" }, link.replace('*', "+"));
+            line += &format!(" {} {}", if *inward { "-i" } else { "-o" }, link_pattern(link));
         }
         // iptables before 1.8.8 cannot read what later ones write for a plain `--dport`.
         if let Some((protocol, ports)) = opening.port_list() {
