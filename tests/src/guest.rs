@@ -66,7 +66,7 @@ impl Guest {
         let (name, ip) = (node.name.clone(), node.ip);
         let init = format!(
             "#!/bin/busybox sh
-            /bin/busybox --install -s /bin; export PATH=/usr/local/bin:/usr/sbin:/usr/bin:/bin
+            /bin/busybox --install -s /bin; export PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
             mount -t proc proc /proc; mount -t sysfs sys /sys; mount -t devtmpfs dev /dev; ln -s /proc/self/fd/0 /dev/stdin
             date -s @$now; hostname {name}
             for module in /modules/*; do insmod $module; done

@@ -51,6 +51,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
                 "-use_value_profile=1",
                 "-print_final_stats=1",
                 "-verbosity=0",
+                "-print_funcs=0",
             ])
             .arg(corpus)
             .args(seeds.exists().then_some(seeds))

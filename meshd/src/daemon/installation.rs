@@ -41,8 +41,8 @@ pub(crate) fn install(places: &Places, run_dir: &Path) -> anyhow::Result<()> {
 pub(crate) async fn uninstall(places: &Places, run_dir: &Path) -> anyhow::Result<()> {
     let _lock = handover::lock(run_dir, Manner::Alone).await?;
     let has_firewall = host::kernel::lacks_for_firewall().await.is_empty();
-    let options = places.host_options(run_dir, 0, host::Ports::default(), has_firewall);
-    host::Host::new(options)?.uninstall(&places.cni_bin_dir).await?;
+    let options = places.host_options(run_dir, 0, host::Ports::default());
+    host::Host::new(options, has_firewall)?.uninstall(&places.cni_bin_dir).await?;
     Store::erase(&places.state_dir)?;
     files::remove(run_dir)
 }

@@ -68,12 +68,10 @@ impl Reconciler {
                 no_masquerade: settings.no_masquerade.clone(),
                 servers: daemon.cluster.dialer.servers.clone(),
             },
-            host: Host::new(settings.places.host_options(
-                &daemon.run_dir,
-                settings.mtu,
-                daemon.ports,
+            host: Host::new(
+                settings.places.host_options(&daemon.run_dir, settings.mtu, daemon.ports),
                 daemon.kernel_lacks.is_empty(),
-            ))?,
+            )?,
             changes: Changes::open()?,
             flushes: Flushes::default(),
             judge: Judge::open(&daemon.run_dir, &pods),

@@ -109,17 +109,9 @@ impl Places {
         run_dir: &Path,
         mtu: u16,
         ports: host::Ports,
-        has_firewall: bool,
     ) -> host::Options {
         let (cni_conf_dir, sysctl_dir) = (self.cni_conf_dir.clone(), self.sysctl_dir.clone());
-        host::Options {
-            mtu,
-            ports,
-            has_firewall,
-            cni_conf_dir,
-            run_dir: run_dir.into(),
-            sysctl_dir,
-        }
+        host::Options { mtu, ports, cni_conf_dir, run_dir: run_dir.into(), sysctl_dir }
     }
 }
 

@@ -64,8 +64,6 @@ pub(crate) struct Ports {
 pub(crate) struct Options {
     pub(crate) mtu: u16,
     pub(crate) ports: Ports,
-    /// Can the kernel load meshd's table?
-    pub(crate) has_firewall: bool,
     pub(crate) cni_conf_dir: PathBuf,
     pub(crate) run_dir: PathBuf,
     pub(crate) sysctl_dir: PathBuf,
@@ -101,12 +99,13 @@ pub(crate) async fn facts() -> anyhow::Result<HostFacts> {
 }
 
 impl Host {
-    pub(crate) fn new(options: Options) -> anyhow::Result<Self> {
+    /// `has_firewall` says whether the kernel can load meshd's table.
+    pub(crate) fn new(options: Options, has_firewall: bool) -> anyhow::Result<Self> {
         let netlink = netlink()?;
         Ok(Self {
             sysctls: Sysctls::new(&options),
             has_given_way: false,
-            firewall: if options.has_firewall {
+            firewall: if has_firewall {
                 Firewall::Table(Nft::default())
             } else {
                 Firewall::Bare(Bare::default())
@@ -127,6 +126,10 @@ impl Host {
         self.routing.forget();
     }
 
+    fn has_firewall(&self) -> bool {
+        matches!(self.firewall, Firewall::Table(_))
+    }
+
     /// On a node that has neither meshd's table nor NAT in iptables, why not.
     pub(crate) fn nat_failure(&self) -> Option<&str> {
         if let Firewall::Bare(bare) = &self.firewall { bare.failure.as_deref() } else { None }
@@ -135,7 +138,7 @@ impl Host {
     /// The next pod to get one of these addresses inherits no connection.
     pub(crate) async fn forget_addresses(&self, addresses: BTreeSet<IpAddr>) -> anyhow::Result<()> {
         // Without the firewall, no rule trusts a tracked connection.
-        if addresses.is_empty() || !self.options.has_firewall {
+        if addresses.is_empty() || !self.has_firewall() {
             return Ok(());
         }
         conntrack::forget_addresses(addresses).await
@@ -182,14 +185,14 @@ impl Host {
             }
         };
         if is_new || inspect {
-            self.sysctls.apply(&plan.blocks, self.options.has_firewall)?;
+            self.sysctls.apply(&plan.blocks, self.has_firewall())?;
         }
         let was_trusted = self.routing.is_trusted();
         self.routing.apply(plan, self.options.mtu, is_new, stand_ins).await?;
         if !was_trusted {
             self.routing.restore_pods(plan, links.live().values()).await;
         }
-        if self.options.has_firewall {
+        if self.has_firewall() {
             if old_plan.is_none_or(|old| old.vips != plan.vips || old.steering != plan.steering) {
                 conntrack::forget_unanswered(plan).await?;
             }

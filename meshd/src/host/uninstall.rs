@@ -24,11 +24,7 @@ impl Host {
             self.sysctls.restore(),
             Openings::default().keep(&[]).await,
             nat::remove(&self.options.run_dir).await,
-            if self.options.has_firewall {
-                program::nft(&Ruleset::removal()).await
-            } else {
-                Ok(())
-            },
+            if self.has_firewall() { program::nft(&Ruleset::removal()).await } else { Ok(()) },
             install::remove(cni_bin_dir),
         ];
         let failures: Vec<_> = outcomes

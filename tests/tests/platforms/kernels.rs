@@ -7,7 +7,7 @@ use meshd_lab::architecture::{ARCHITECTURES, Architecture};
 use meshd_lab::{Light, eventually};
 use serde_json::json;
 
-use crate::scene::{AMD64, NEEDED, Scene};
+use crate::scene::{AMD64, NEEDED, Scene, add_packages};
 
 fn everything_works(architecture: Architecture) -> Result<()> {
     let scene = Scene::new(architecture, NEEDED, |_, _| Ok(()))?;
@@ -96,6 +96,19 @@ fn without_nf_tables_pods_and_the_vip_work_and_selected_pods_are_closed() -> Res
     guest.eventually("meshd status | grep 'The VIP does not work.*10.96.0.1:443'")?;
     let (late, _) = guest.pod("late")?;
     eventually("a new pod", || scene.fetch(late)).map(drop)
+}
+
+/// Before Linux 6.11, UDP GSO needs a network card that computes checksums, which Wi-Fi seldom does.
+#[test]
+fn a_card_without_checksums_costs_only_the_batching() -> Result<()> {
+    let scene = Scene::new(AMD64, NEEDED, |root, _| add_packages(root, "ethtool"))?;
+    scene.guest.sh("ethtool -K eth0 tx off")?;
+    scene.guest.start_meshd()?;
+    let (ip, _) = scene.pods_and_the_vip_work()?;
+    scene.fetch(ip)?;
+    let status = scene.guest.sh("meshd status")?;
+    ensure!(status.contains("The kernel refused UDP GSO to 198.19.1.10"), "{status}");
+    Ok(())
 }
 
 #[test]

@@ -9,7 +9,7 @@ use meshd_lab::traffic::ECHO;
 use meshd_lab::{Nat, tools};
 use serde_json::json;
 
-use crate::scene::{AMD64, NEEDED, Scene};
+use crate::scene::{AMD64, NEEDED, Scene, add_packages};
 
 const XTABLES: &str =
     "xt_mark xt_comment xt_conntrack xt_addrtype xt_MASQUERADE xt_tcpudp xt_nat ipt_REJECT";
@@ -21,12 +21,11 @@ const TO_WEB: &str = "10.96.0.51";
 /// Returns the guest's pod, with the words that run a command in it.
 fn services_work(modules: &str, backend: &str, mode: &str) -> Result<(Scene, IpAddr, String)> {
     let scene = Scene::new(AMD64, &format!("{modules} {XTABLES}"), |root, cluster| {
-        let copy = r#"cp "$1" usr/sbin; cp -L $(find "$0" -path '*sbin/ipset') usr/sbin; cp -L $(find "$0" -name libipset.so.13) usr/lib/x86_64-linux-gnu
-                      for name in iptables{,-save,-restore}; do ln -s xtables-$2-multi usr/sbin/$name; done"#;
-        let mut copy = shell(copy);
-        copy.arg(AMD64.root("ipset libipset13", false)?)
-            .arg(tools::cache()?.join("bin/kube-proxy"));
-        copy.arg(backend).current_dir(root).text()?;
+        add_packages(root, "ipset netbase")?;
+        let mut copy = shell(
+            r#"cp "$0" usr/sbin; for name in iptables{,-save,-restore}; do ln -s xtables-$1-multi usr/sbin/$name; done"#,
+        );
+        copy.arg(tools::cache()?.join("bin/kube-proxy")).arg(backend).current_dir(root).text()?;
         Ok(fs::write(root.join("etc/admin.conf"), cluster.cp.read("/root/.kube/config")?)?)
     })?;
     let Scene { guest, far, cluster, .. } = &scene;
@@ -71,7 +70,9 @@ fn policy_holds_through_a_service(scene: &Scene, web: IpAddr) -> Result<()> {
 #[test]
 fn ipvs_mode_changes_nothing() -> Result<()> {
     let (scene, web, _) = services_work(&format!("{NEEDED} nft_compat {IPVS}"), "nft", "ipvs")?;
-    scene.guest.sh("grep TCP /proc/net/ip_vs; meshd status")?;
+    scene.guest.sh(
+        "grep TCP /proc/net/ip_vs; ipset list KUBE-CLUSTER-IP | grep 10.96.0.1,; meshd status",
+    )?;
     policy_holds_through_a_service(&scene, web)
 }
 

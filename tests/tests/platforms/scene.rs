@@ -5,12 +5,19 @@ use std::path::Path;
 
 use anyhow::Result;
 use meshd_lab::architecture::{ARCHITECTURES, Architecture};
+use meshd_lab::command::{Run, shell};
 use meshd_lab::{Api, Guest, Lab, Light, Nat, Node, Pod, eventually, eventually_not};
 use serde_json::json;
 
 /// All that meshd needs: no WireGuard, VXLAN, bridge, br_netfilter or ipset.
 pub const NEEDED: &str = "tun veth crc32c_generic nf_tables nft_ct nft_nat nft_masq nft_chain_nat nft_fib_inet nf_conntrack_netlink";
 pub const AMD64: Architecture = ARCHITECTURES[0];
+
+/// Puts Debian's packages, and all that they need, into an amd64 guest's root folder.
+pub fn add_packages(root: &Path, packages: &str) -> Result<()> {
+    let mut copy = shell(r#"tar -C "$0" -c --exclude ./usr/share . | tar -x"#);
+    copy.arg(AMD64.root(packages, true)?).current_dir(root).text().map(drop)
+}
 
 /// A guest and an ordinary node, both behind NATs that only a relay can join.
 pub struct Scene {

@@ -6,13 +6,13 @@ use anyhow::Result;
 use meshd_lab::command::{Run, shell};
 use meshd_lab::manifests;
 
-use crate::scene::{AMD64, NEEDED, Scene};
+use crate::scene::{AMD64, NEEDED, Scene, add_packages};
 
 #[test]
 fn systemd_keeps_the_daemon_running_and_restores_the_redirect() -> Result<()> {
     let scene = Scene::new(AMD64, NEEDED, |root, _| {
-        let copy = r#"tar -C "$0" -c --exclude ./usr/share . | tar -x; : >etc/machine-id; ln -s /bin/busybox usr/bin/env"#;
-        shell(copy).arg(AMD64.root("systemd", true)?).current_dir(root).text()?;
+        add_packages(root, "systemd")?;
+        shell(": >etc/machine-id; ln -s /bin/busybox usr/bin/env").current_dir(root).text()?;
         let unit = root.join("etc/systemd/system/meshd.service");
         Ok(fs::copy(manifests::folder().join("meshd.service"), unit).map(drop)?)
     })?;
