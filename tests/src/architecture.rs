@@ -42,7 +42,7 @@ impl Architecture {
     /// A folder in the cache with these packages, and all that they need if `whole` is set.
     pub fn root(self, packages: &str, whole: bool) -> Result<PathBuf> {
         let name = format!("{}-{}-{}", self.name, self.suite, packages.replace(' ', "+"));
-        tools::cached(tools::cache()?, &name, |directory| {
+        tools::cached(&tools::cache_folder()?, &name, |directory| {
             debian::unpack(directory, self, packages, whole)
         })
     }

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use crate::architecture::Architecture;
 use crate::command::{Run, shell};
@@ -22,6 +22,10 @@ pub fn install(packages: &str) -> Result<()> {
         .collect::<Vec<_>>()
         .join(" ");
     if !missing.is_empty() {
+        ensure!(
+            nix::unistd::geteuid().is_root(),
+            "run this as root, so that it can install {missing}"
+        );
         eprintln!("Installing with apt: {missing}");
         let install = "DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=300 install -y --no-install-recommends";
         shell(&format!("apt-get update || true; {install} {missing}")).text()?;

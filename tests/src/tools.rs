@@ -44,6 +44,15 @@ pub fn product() -> Result<PathBuf> {
     )
 }
 
+/// The cache, whatever it holds so far.
+pub fn cache_folder() -> Result<PathBuf> {
+    let folder =
+        std::env::var_os("MESHD_LAB_CACHE").map_or("/var/cache/meshd-lab".into(), PathBuf::from);
+    fs::create_dir_all(&folder)
+        .with_context(|| format!("cannot make {}; run this as root", folder.display()))?;
+    Ok(folder)
+}
+
 /// The cache, with every program in its `bin`. Fetches what is missing, once.
 pub fn cache() -> Result<&'static Path> {
     static CACHE: OnceLock<Result<PathBuf, String>> = OnceLock::new();
@@ -70,8 +79,7 @@ fn fetch() -> Result<PathBuf> {
         nix::unistd::geteuid().is_root(),
         "the lab makes network namespaces, so it must run as root"
     );
-    let cache =
-        std::env::var_os("MESHD_LAB_CACHE").map_or("/var/cache/meshd-lab".into(), PathBuf::from);
+    let cache = cache_folder()?;
     fs::create_dir_all(cache.join("bin"))?;
     let lock = File::create(cache.join("lock"))?;
     lock.lock()?;

@@ -55,16 +55,20 @@ pub fn for_architecture(architecture: Architecture, arguments: &[&str]) -> Resul
 fn library_source() -> Result<PathBuf> {
     let about = Command::new("rustc").arg("--version").text()?;
     let version = about.split(' ').nth(1).context("rustc names no version")?;
-    let folder = tools::cached(tools::cache()?, &format!("rust-src-{version}"), |folder| {
-        let fetch = format!(
-            "micromamba create -y -p $PWD/env -c conda-forge --no-deps --always-copy rust-src={version}"
-        );
-        shell(&fetch)
-            .current_dir(folder)
-            .text()
-            .map(drop)
-            .context("rustup cannot add the target, and micromamba cannot fetch rust-src")
-    })?;
+    let folder = tools::cached(
+        &tools::cache_folder()?,
+        &format!("rust-src-{version}"),
+        |folder| {
+            let fetch = format!(
+                "micromamba create -y -p $PWD/env -c conda-forge --no-deps --always-copy rust-src={version}"
+            );
+            shell(&fetch)
+                .current_dir(folder)
+                .text()
+                .map(drop)
+                .context("rustup cannot add the target, and micromamba cannot fetch rust-src")
+        },
+    )?;
     Ok(folder.join("env/lib/rustlib/src/rust/library"))
 }
 

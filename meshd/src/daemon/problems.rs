@@ -56,7 +56,7 @@ impl Daemon {
                 "This kernel lacks {modules}, so meshd has no firewall here. Pods reach each other and the VIP, but those that a policy \
                  selects are cut off, there are no host ports, and this LAN can route to pods."
             );
-            Problem::new("NoNftables", what, cure + " Then restart meshd.")
+            Problem::new("NoNftables", what, cure + " Then run `kubectl -n meshd-system rollout restart ds/meshd`.")
         })
     }
 

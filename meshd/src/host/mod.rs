@@ -180,7 +180,7 @@ impl Host {
                 if is_new || inspect {
                     bare.translate(plan, &self.options.run_dir).await;
                 }
-                self.sysctls.check_sources_of(links.live().keys().copied());
+                links.live().values().for_each(|pod| self.sysctls.guard_against(pod));
                 bare.stand_ins(plan, &pods.policy, links)
             }
         };

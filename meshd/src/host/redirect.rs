@@ -5,9 +5,10 @@ use std::fs;
 use std::net::SocketAddr;
 use std::path::Path;
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use serde::{Deserialize, Serialize};
 
+use super::kernel::{self, Part};
 use super::program::nft;
 use crate::files;
 use crate::model::BYPASS_MARK;
@@ -53,9 +54,13 @@ impl Redirect {
     }
 
     pub(crate) async fn install(self) -> anyhow::Result<()> {
-        nft(&self.rules())
-            .await
-            .context("cannot make the redirect; install the nftables package")?;
+        if let Err(error) = nft(&self.rules()).await {
+            let cure = match &kernel::lacks_for_firewall().await[..] {
+                [] => "Install the nftables package.".into(),
+                missing => Part::describe(missing).1,
+            };
+            bail!("cannot make the redirect ({error:#}). {cure}");
+        }
         let unit = format!(
             "[Unit]\nDescription=Redirect the apiserver's private address to its public one\n\
              After=nftables.service\nPartOf=nftables.service\nBefore=kubelet.service\n\n\

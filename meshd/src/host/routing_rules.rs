@@ -2,7 +2,7 @@
 //! table before a VPN's own table can take them.
 
 use std::collections::BTreeSet;
-use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
 
 use anyhow::Context;
 use futures::TryStreamExt;
@@ -13,158 +13,145 @@ use rtnetlink::packet_route::{AddressFamily, IpProtocol};
 use rtnetlink::{Handle, IpVersion};
 
 use super::route::MAIN;
-use crate::model::{BYPASS_MARK, STEER_MARK, Slot, around};
+use crate::model::{STEER_MARK, around};
 use crate::plan::{Plan, Reach};
 
 pub(super) const STEER_TABLE: u32 = 51830;
-/// All come before Tailscale's rules (5210 and up) and wg-quick's.
-const OPEN_PRIORITY: u32 = 5181;
-const CLOSED_PRIORITY: u32 = 5182;
+/// All come before Tailscale's rules (5210 and up) and wg-quick's. Those below the two named here
+/// stand in for a firewall.
+pub(super) const PRIORITIES: RangeInclusive<u32> = 5178..=PODS_PRIORITY;
 const STEER_PRIORITY: u32 = 5183;
 const PODS_PRIORITY: u32 = 5184;
 /// Blocks are gathered into a /16 or a /48, so that most clusters need one rule per family.
 const RANGE_BITS_V4: u8 = 32 - 16;
 const RANGE_BITS_V6: u8 = 128 - 48;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Rule {
-    Steer {
-        is_v4: bool,
-    },
-    /// Where there is no firewall to mark connections, those to this TCP port are steered.
-    SteerPort(SocketAddr),
-    /// Only routes within the range count, so the default route and wider ones stay as they were.
-    Pods(IpNetwork),
-    /// Where there is no firewall, nothing is routed from a pod's link but what this lets past
-    /// [`Self::ClosedFrom`], and nothing to an isolated pod.
-    OpenFrom {
-        slot: Slot,
-        ip: IpAddr,
-    },
-    ClosedTo(IpAddr),
-    ClosedFrom {
-        slot: Slot,
-        is_v4: bool,
-    },
+/// Applies to packets that match all that is present.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Rule {
+    pub(super) priority: u32,
+    pub(super) is_v4: bool,
+    pub(super) from: Option<IpNetwork>,
+    pub(super) to: Option<IpNetwork>,
+    pub(super) link_in: Option<String>,
+    pub(super) link_out: Option<String>,
+    pub(super) tcp_port: Option<u16>,
+    /// The bits of `mask` must be those of `mark`.
+    pub(super) mark: u32,
+    pub(super) mask: u32,
+    /// Routes with a prefix this short do not count.
+    pub(super) too_wide: Option<u32>,
+    pub(super) action: Action,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Action {
+    #[default]
+    Nothing,
+    Table(u32),
+    /// To the first rule of this priority.
+    Goto(u32),
+    Drop,
 }
 
 pub(super) fn wanted(plan: &Plan) -> BTreeSet<Rule> {
+    let steered = plan.blocks.iter().map(|block| Rule {
+        mark: STEER_MARK,
+        mask: STEER_MARK,
+        ..Rule::new(STEER_PRIORITY, block.cidr().is_ipv4(), Action::Table(STEER_TABLE))
+    });
     let routed = plan.remote_blocks.iter().filter(|(_, reach)| **reach == Reach::Routed);
     let ranges = plan.blocks.iter().chain(routed.map(|(block, _)| block)).map(|block| {
         let cidr = block.cidr();
         let least = if cidr.is_ipv4() { RANGE_BITS_V4 } else { RANGE_BITS_V6 };
-        Rule::Pods(around(cidr.ip(), host_bits(cidr).max(least)))
+        let range = around(cidr.ip(), host_bits(cidr).max(least));
+        // Only routes within the range count, so the default route and wider ones stay as they were.
+        let too_wide = Some(u32::from(range.prefix()) - 1);
+        Rule { too_wide, ..Rule::towards(PODS_PRIORITY, range, Action::Table(MAIN)) }
     });
-    plan.blocks
-        .iter()
-        .map(|block| Rule::Steer { is_v4: block.cidr().is_ipv4() })
-        .chain(ranges)
-        .collect()
+    steered.chain(ranges).collect()
 }
 
 impl Rule {
-    fn of(message: &RuleMessage) -> Option<Self> {
-        let has = |attribute| message.attributes.contains(&attribute);
-        let (is_v4, is_at) = (message.header.family == AddressFamily::Inet, |priority| {
-            has(RuleAttribute::Priority(priority))
-        });
-        let slot = message.attributes.iter().find_map(|attribute| match attribute {
-            RuleAttribute::Iifname(name) => Slot::of_link(name),
-            _ => None,
-        });
-        message.attributes.iter().find_map(|attribute| match attribute {
-            RuleAttribute::FwMark(STEER_MARK) if is_at(STEER_PRIORITY) => {
-                Some(Self::Steer { is_v4 })
+    pub(super) fn new(priority: u32, is_v4: bool, action: Action) -> Self {
+        Self { priority, is_v4, action, ..Self::default() }
+    }
+
+    pub(super) fn towards(priority: u32, to: IpNetwork, action: Action) -> Self {
+        Self { to: Some(to), ..Self::new(priority, to.is_ipv4(), action) }
+    }
+
+    /// If it is one of meshd's.
+    fn of(RuleMessage { header, attributes, .. }: &RuleMessage) -> Option<Self> {
+        let mut rule = Self::new(0, header.family == AddressFamily::Inet, Action::Nothing);
+        for attribute in attributes {
+            match (attribute, header.action) {
+                (RuleAttribute::Priority(priority), _) => rule.priority = *priority,
+                (RuleAttribute::Source(ip), _) => {
+                    rule.from = IpNetwork::new(*ip, header.src_len).ok()
+                }
+                (RuleAttribute::Destination(ip), _) => {
+                    rule.to = IpNetwork::new(*ip, header.dst_len).ok()
+                }
+                (RuleAttribute::Iifname(name), _) => rule.link_in = Some(name.clone()),
+                (RuleAttribute::Oifname(name), _) => rule.link_out = Some(name.clone()),
+                (RuleAttribute::DestinationPortRange(ports), _) => {
+                    rule.tcp_port = Some(ports.start)
+                }
+                (RuleAttribute::FwMark(mark), _) => rule.mark = *mark,
+                (RuleAttribute::FwMask(mask), _) => rule.mask = *mask,
+                // The kernel writes -1 for none.
+                (RuleAttribute::SuppressPrefixLen(length @ ..=128), _) => {
+                    rule.too_wide = Some(*length)
+                }
+                (RuleAttribute::Table(id), RuleAction::ToTable) => rule.action = Action::Table(*id),
+                (RuleAttribute::Goto(priority), _) => rule.action = Action::Goto(*priority),
+                _ => {}
             }
-            RuleAttribute::Destination(ip) if is_at(STEER_PRIORITY) => {
-                message.attributes.iter().find_map(|attribute| match attribute {
-                    RuleAttribute::DestinationPortRange(ports) => {
-                        Some(Self::SteerPort((*ip, ports.start).into()))
-                    }
-                    _ => None,
-                })
-            }
-            RuleAttribute::Destination(ip) if is_at(PODS_PRIORITY) => {
-                IpNetwork::new(*ip, message.header.dst_len).ok().map(Self::Pods)
-            }
-            RuleAttribute::Source(ip) if is_at(OPEN_PRIORITY) => {
-                Some(Self::OpenFrom { slot: slot?, ip: *ip })
-            }
-            RuleAttribute::Destination(ip) if is_at(CLOSED_PRIORITY) => Some(Self::ClosedTo(*ip)),
-            RuleAttribute::Iifname(_) if is_at(CLOSED_PRIORITY) => {
-                Some(Self::ClosedFrom { slot: slot?, is_v4 })
-            }
-            _ => None,
-        })
+        }
+        if header.action == RuleAction::Blackhole {
+            rule.action = Action::Drop;
+        }
+        (PRIORITIES.contains(&rule.priority) && attributes.contains(&owner())).then_some(rule)
     }
 
     fn describe(self, message: &mut RuleMessage) {
-        use RuleAttribute::{
-            Destination, FwMark, FwMask, Goto, Iifname, Priority, Protocol, Source,
-            SuppressPrefixLen, Table,
+        let (action, target) = match self.action {
+            Action::Nothing => (RuleAction::Nop, None),
+            Action::Table(id) => (RuleAction::ToTable, Some(RuleAttribute::Table(id))),
+            Action::Goto(priority) => (RuleAction::Goto, Some(RuleAttribute::Goto(priority))),
+            Action::Drop => (RuleAction::Blackhole, None),
         };
-        let (is_v4, attributes) = match self {
-            Self::Steer { is_v4 } => (
-                is_v4,
-                vec![
-                    Priority(STEER_PRIORITY),
-                    Table(STEER_TABLE),
-                    FwMark(STEER_MARK),
-                    FwMask(STEER_MARK),
-                ],
-            ),
-            Self::SteerPort(to) => {
-                message.header.dst_len = IpNetwork::from(to.ip()).prefix();
-                let port = RulePortRange { start: to.port(), end: to.port() };
-                let attributes = vec![
-                    Priority(STEER_PRIORITY),
-                    Table(STEER_TABLE),
-                    Destination(to.ip()),
-                    RuleAttribute::IpProtocol(IpProtocol::Tcp),
-                    RuleAttribute::DestinationPortRange(port),
-                    FwMark(0),
-                    FwMask(BYPASS_MARK),
-                ];
-                (to.is_ipv4(), attributes)
-            }
-            Self::Pods(range) => {
-                message.header.dst_len = range.prefix();
-                let wider = SuppressPrefixLen(u32::from(range.prefix()) - 1);
-                (
-                    range.is_ipv4(),
-                    vec![Priority(PODS_PRIORITY), Table(MAIN), Destination(range.ip()), wider],
-                )
-            }
-            Self::OpenFrom { slot, ip } => {
-                message.header.src_len = IpNetwork::from(ip).prefix();
-                (
-                    ip.is_ipv4(),
-                    vec![
-                        Priority(OPEN_PRIORITY),
-                        Iifname(slot.link_name()),
-                        Source(ip),
-                        Goto(STEER_PRIORITY),
-                    ],
-                )
-            }
-            Self::ClosedTo(ip) => {
-                message.header.dst_len = IpNetwork::from(ip).prefix();
-                (ip.is_ipv4(), vec![Priority(CLOSED_PRIORITY), Destination(ip)])
-            }
-            Self::ClosedFrom { slot, is_v4 } => {
-                (is_v4, vec![Priority(CLOSED_PRIORITY), Iifname(slot.link_name())])
-            }
-        };
-        message.header.action = match self {
-            Self::Steer { .. } | Self::SteerPort(_) | Self::Pods(_) => RuleAction::ToTable,
-            Self::OpenFrom { .. } => RuleAction::Goto,
-            Self::ClosedTo(_) | Self::ClosedFrom { .. } => RuleAction::Blackhole,
-        };
-        message.header.family = if is_v4 { AddressFamily::Inet } else { AddressFamily::Inet6 };
-        (message.header.table, message.attributes) = (0, attributes);
-        // systemd-networkd deletes other programs' rules, but for the kernel's.
-        message.attributes.push(Protocol(libc::RTPROT_KERNEL.into()));
+        let header = &mut message.header;
+        header.family = if self.is_v4 { AddressFamily::Inet } else { AddressFamily::Inet6 };
+        [header.src_len, header.dst_len] =
+            [self.from, self.to].map(|range| range.map_or(0, |range| range.prefix()));
+        (header.table, header.action) = (0, action);
+        let optional = [
+            target,
+            self.from.map(|range| RuleAttribute::Source(range.ip())),
+            self.to.map(|range| RuleAttribute::Destination(range.ip())),
+            self.link_in.map(RuleAttribute::Iifname),
+            self.link_out.map(RuleAttribute::Oifname),
+            self.tcp_port.map(|_| RuleAttribute::IpProtocol(IpProtocol::Tcp)),
+            self.tcp_port.map(|port| {
+                RuleAttribute::DestinationPortRange(RulePortRange { start: port, end: port })
+            }),
+            self.too_wide.map(RuleAttribute::SuppressPrefixLen),
+        ];
+        message.attributes = vec![
+            RuleAttribute::Priority(self.priority),
+            RuleAttribute::FwMark(self.mark),
+            RuleAttribute::FwMask(self.mask),
+            owner(),
+        ];
+        message.attributes.extend(optional.into_iter().flatten());
     }
+}
+
+/// systemd-networkd deletes other programs' rules, but for the kernel's.
+fn owner() -> RuleAttribute {
+    RuleAttribute::Protocol(libc::RTPROT_KERNEL.into())
 }
 
 pub(super) async fn apply(netlink: &Handle, wanted: &BTreeSet<Rule>) -> anyhow::Result<()> {

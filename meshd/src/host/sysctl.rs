@@ -2,13 +2,14 @@
 
 use std::fs::{self, File};
 use std::io::Write;
+use std::net::IpAddr;
 use std::path::PathBuf;
 
 use anyhow::Context;
 use meshd_cni::block::LINK_PREFIX;
 
 use super::Options;
-use crate::model::{Block, INTERFACE, Slot, is_underlay_link};
+use crate::model::{Attachment, Block, INTERFACE, Slot, is_underlay_link};
 
 /// Lines of `name value`. It is in the run directory, because a reboot resets what it records.
 const RECORD: &str = "sysctls";
@@ -93,12 +94,14 @@ impl Sysctls {
         self.set(IPV6_FORWARDING, "1")
     }
 
-    /// Routing rules do not see packets for the node itself, but this check asks them about the way
-    /// back. A pod may be gone already.
-    pub(super) fn check_sources_of(&self, pods: impl Iterator<Item = Slot>) {
-        pods.for_each(|slot| {
-            drop(self.set(&format!("ipv4/conf/{}/rp_filter", slot.link_name()), "1"))
-        });
+    /// Routing rules do not see packets for the node itself. IPv4's check of the way back does ask
+    /// them, and a pod without IPv6 needs no link-local way in. A pod may be gone already.
+    pub(super) fn guard_against(&self, pod: &Attachment) {
+        let link = pod.slot.link_name();
+        let _ = self.set(&format!("ipv4/conf/{link}/rp_filter"), "1");
+        if pod.addresses.iter().all(IpAddr::is_ipv4) {
+            let _ = self.set(&format!("ipv6/conf/{link}/disable_ipv6"), "1");
+        }
     }
 
     /// Lets the host reach a pod's host port at 127.0.0.1. The pod may be gone already.

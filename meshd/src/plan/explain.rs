@@ -173,7 +173,7 @@ fn way(scene: &Scene<'_>, has_firewall: bool, from: &End, to: &End) -> (String, 
         (Some(a), Some(b)) if a == b => format!("It stays on {a}."),
         (Some(a), Some(b)) if is_in_mesh(to) => return (format!("Through the tunnel from {a} to {b}."), true),
         (Some(a), Some(b)) if a != scene.node => format!("To the address of {b}; run this on {a} to see whether it takes the tunnel."),
-        (Some(a), Some(_)) if !has_firewall => format!("Over the network of {a}, which has no firewall to steer more than an apiserver's port."),
+        (Some(a), Some(_)) if !has_firewall => format!("Over the network of {a}, which has no firewall to steer more than Kubernetes' own ports."),
         (Some(a), Some(b)) if steering.all.contains(&to.address) || (from.pod.is_some() && steering.from_pods.contains(&to.address)) => {
             return (format!("Steered through the tunnel from {a} to the address of {b}."), true);
         }

@@ -24,7 +24,7 @@ pub(crate) use claims::Shortage;
 use peers::PeerPlan;
 use roster::Roster;
 use steering::Steering;
-use vip::Vip;
+pub(crate) use vip::Vip;
 pub(crate) use whereabouts::Whereabouts;
 
 /// The settings that a plan depends on.

@@ -25,9 +25,9 @@ pub(crate) struct Steering {
     pub(crate) from_services: BTreeSet<IpAddr>,
     /// Every TCP connection to these ports.
     pub(crate) ports: BTreeSet<SocketAddr>,
-    /// The apiservers among all of the above that have never answered on the underlay. Without a
-    /// firewall, steering moves running connections too, so one that is only restarting must not count.
-    pub(crate) apiservers: BTreeSet<SocketAddr>,
+    /// Of all the above, those that Kubernetes cannot do without: apiservers, and for an apiserver the
+    /// kubelets. They are all that a node without a firewall steers.
+    pub(crate) vital_ports: BTreeSet<SocketAddr>,
     /// Never these: apiservers that answer on the underlay.
     pub(crate) exempt_ports: BTreeSet<SocketAddr>,
     /// Nor these, where a shadowed block contains one.
@@ -71,12 +71,22 @@ pub(super) fn add(
             Some(Verdict::Fails) if apiservers.clone().any(passes) => Some(Verdict::Filtered),
             verdict => verdict.copied(),
         };
-        let never_passed = |endpoint: &&SocketAddr| {
-            reach.verdicts.get(&Check::Apiserver(**endpoint)) == Some(&Verdict::Fails)
-        };
-        steering.apiservers.extend(
-            apiservers.clone().filter(never_passed).filter(|_| verdict == Some(Verdict::Fails)),
-        );
+        if verdict == Some(Verdict::Fails) {
+            // Without a firewall steering moves running connections too, so an apiserver that is
+            // only restarting must not count.
+            let is_cut_off = |endpoint: &SocketAddr| match reach
+                .verdicts
+                .get(&Check::Apiserver(*endpoint))
+            {
+                Some(Verdict::Lapsed) => roster.overlay_like(name, ip).is_some_and(|overlay| {
+                    reach.verdicts.get(&Check::OverlayApiserver((overlay, endpoint.port()).into()))
+                        == Some(&Verdict::Passes)
+                }),
+                verdict => verdict == Some(&Verdict::Fails),
+            };
+            steering.vital_ports.extend(apiservers.clone().copied().filter(is_cut_off));
+            steering.vital_ports.extend(plan.apiserver.then_some(kubelet));
+        }
         // On the local subnet the address may be a neighbour's, who is left alone.
         match (verdict, facts.on_link(ip)) {
             (Some(Verdict::Fails), false) => steering.all.extend([ip]),

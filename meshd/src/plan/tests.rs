@@ -156,18 +156,23 @@ fn the_host_is_steered_only_where_the_underlay_is_known_to_fail() {
 }
 
 #[test]
-fn an_apiserver_that_once_answered_is_never_routed_into_the_mesh() {
-    for (verdict, is_routed) in
-        [(Verdict::Fails, true), (Verdict::Lapsed, false), (Verdict::Passes, false)]
-    {
+fn an_apiserver_that_is_only_restarting_is_not_routed_into_the_mesh() {
+    use Verdict::{Fails, Lapsed, Passes};
+    for (underlay, overlay, is_routed) in [
+        (Fails, Fails, true),
+        (Lapsed, Passes, true),
+        (Lapsed, Lapsed, false),
+        (Passes, Passes, false),
+    ] {
         let mut world = World::new();
-        let kubelet = (Check::Kubelet(parse("192.168.0.10:10250")), Verdict::Fails);
-        world.reach.verdicts = [kubelet, (Check::Apiserver(parse(ENDPOINT)), verdict)].into();
-        assert_eq!(
-            world.plan().steering.apiservers.contains(&parse(ENDPOINT)),
-            is_routed,
-            "{verdict:?}"
-        );
+        world.reach.verdicts = [
+            (Check::Kubelet(parse("192.168.0.10:10250")), Fails),
+            (Check::Apiserver(parse(ENDPOINT)), underlay),
+            (Check::OverlayApiserver(parse("10.244.0.1:6443")), overlay),
+        ]
+        .into();
+        let found = world.plan().steering.vital_ports;
+        assert_eq!(found.contains(&parse(ENDPOINT)), is_routed, "{underlay:?} {overlay:?}");
     }
 }
 

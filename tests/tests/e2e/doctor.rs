@@ -44,6 +44,11 @@ fn a_machine_without_meshd_is_told_what_it_lacks() -> Result<()> {
     };
     a.write("/etc/containerd/config.toml", &containerd("/srv/cni"))?;
     problem("", "RuntimeLooksElsewhere", "paths.cniConf=/srv/cni")?;
+    a.write("/var/lib/kubelet/kubeadm-flags.env", "KUBELET_KUBEADM_ARGS=\"--network-plugin=cni\"")?;
+    assert!(
+        !a.sh("meshd doctor || true; rm -r /var/lib/kubelet")?.contains("/srv/cni"),
+        "dockershim"
+    );
     a.write(
         "/var/lib/rancher/k3s/agent/etc/containerd/config.toml",
         &containerd("/var/lib/rancher/k3s/agent/etc/cni/net.d"),

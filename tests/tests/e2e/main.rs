@@ -18,6 +18,7 @@ mod membership;
 mod migration;
 mod moves;
 mod nat;
+mod no_firewall;
 mod node_addresses;
 mod offloads;
 mod outages;

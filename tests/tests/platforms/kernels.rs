@@ -45,6 +45,9 @@ fn missing_modules_are_named() -> Result<()> {
             .sh("meshd run --node-name board --kubeconfig /etc/meshd/kubeconfig || true")?
             .contains("modprobe tun")
     );
+    let join =
+        format!("meshd join --via {} -- true 10.0.0.10:6443 || true", scene.cluster.public.ip());
+    assert!(scene.guest.sh(&join)?.contains("modprobe -a nf_tables"));
     let report = scene.guest.sh("meshd doctor || true")?;
     ensure!(
         ["CONFIG_TUN", "CONFIG_VETH", "CONFIG_NF_TABLES"]

@@ -41,7 +41,7 @@ fn services_work(modules: &str, backend: &str, mode: &str) -> Result<(Scene, IpA
     // It knows only the private address, so it starts to work once meshd does.
     assert!(guest.sh("nc -w 2 10.0.0.10 6443").is_err());
     guest.sh(&format!(
-        "kube-proxy --kubeconfig /etc/admin.conf --proxy-mode {mode} --cluster-cidr 10.244.0.0/16 --conntrack-max-per-core 0 >/tmp/proxy.log 2>&1 &"
+        "kube-proxy --kubeconfig /etc/admin.conf --proxy-mode {mode} --conntrack-max-per-core 0 >/tmp/proxy.log 2>&1 &"
     ))?;
     // A web server on the same board has the VIP's port.
     guest.sh("httpd -p 443 >/dev/null 2>&1")?;

@@ -1,10 +1,10 @@
 //! A newer containerd, and a runtime that keeps the TUN device from ordinary containers.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use meshd_lab::architecture::Architecture;
 use meshd_lab::command::{Run, shell};
 use meshd_lab::traffic::ECHO;
-use meshd_lab::{Kubeadm, KubeadmOptions, NodeOptions, TwoSites, eventually, manifests};
+use meshd_lab::{Kubeadm, KubeadmOptions, NodeOptions, TwoSites, eventually, manifests, tools};
 
 /// A cluster whose worker prefers the programs that `prepare` puts in its `/opt`.
 fn cluster(sites: &TwoSites, prepare: impl FnOnce() -> Result<()>) -> Result<Kubeadm> {
@@ -49,6 +49,11 @@ fn crun_needs_the_privileged_value_and_the_daemon_says_so() -> Result<()> {
     eventually("the refusal", || {
         sites.pi.sh("grep -r 'a runtime that lets it open /dev/net/tun' /var/log/pods")
     })?;
+    let manual = std::fs::read_to_string(tools::workspace().join("docs/troubleshooting.md"))?;
+    let patch = manual.lines().find(|line| line.starts_with("kubectl -n meshd-system patch"));
+    sites.cp.sh(patch.context("the manual has no cure")?)?;
+    cluster.await_rollout("meshd-system", "daemonset/meshd")?;
+    cluster.kubectl.run("-n meshd-system delete daemonset meshd --cascade=foreground")?;
     cluster.kubectl.apply(&manifests::render(["--set", "privileged=true"])?)?;
     pods_work(&cluster, &sites)
 }

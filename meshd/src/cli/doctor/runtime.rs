@@ -14,6 +14,9 @@ const CONTAINERD_CONFIGS: [&str; 4] = [
     "var/snap/microk8s/current/args/containerd.toml",
     "etc/containerd/config.toml",
 ];
+/// Words in the kubelet's files that show another runtime. Docker has a containerd too, which makes no pod.
+const OTHER_RUNTIMES: [&str; 3] = ["--network-plugin=cni", "cri-dockerd.sock", "crio.sock"];
+const KUBELET_FILES: [&str; 3] = ["kubeadm-flags.env", "config.yaml", "instance-config.yaml"];
 const PROXIED_PROGRAMS: [&str; 8] = [
     "containerd",
     "dockerd",
@@ -35,10 +38,12 @@ fn containerd_setting(config: &str, key: &str) -> Option<PathBuf> {
 
 pub(super) fn configuration(node: &Patient<'_>, report: &mut Report) {
     let places = node.places;
+    let kubelet = KUBELET_FILES.map(|name| node.read(&format!("var/lib/kubelet/{name}"))).concat();
+    let is_containerd = !OTHER_RUNTIMES.iter().any(|words| kubelet.contains(words));
     let found = CONTAINERD_CONFIGS
         .iter()
         .map(|path| (path, node.read(path)))
-        .find(|(_, text)| !text.is_empty());
+        .find(|(_, text)| is_containerd && !text.is_empty());
     for (key, ours, value) in
         [("conf_dir", &places.cni_conf_dir, "cniConf"), ("bin_dir", &places.cni_bin_dir, "cniBin")]
     {

@@ -8,7 +8,7 @@ use ipnetwork::IpNetwork;
 use crate::files;
 use crate::host::iptables::{Iptables, TAG, link_pattern};
 use crate::host::nft;
-use crate::model::{Block, pod_links};
+use crate::model::{Block, INTERFACE, pod_links};
 use crate::plan::Plan;
 
 /// It exists while there may be such rules, so that other nodes never list these tables.
@@ -31,18 +31,16 @@ async fn tables(is_v4: bool) -> Vec<(Iptables, String)> {
     tables
 }
 
-pub(super) async fn keep(plan: &Plan, run_dir: &Path) -> anyhow::Result<()> {
+/// In the family of `block`.
+pub(super) async fn keep(plan: &Plan, block: Block, run_dir: &Path) -> anyhow::Result<()> {
     files::replace(&run_dir.join(RECORD), &[], 0o644)?;
-    for block in &plan.blocks {
-        let tables = tables(block.cidr().is_ipv4()).await;
-        ensure!(!tables.is_empty(), "iptables has no nat table");
-        // Only within one table is it certain whose rule comes first.
-        let chosen = tables.iter().position(|(_, saved)| saved.contains("-j KUBE-POSTROUTING"));
-        for (index, (iptables, saved)) in tables.iter().enumerate() {
-            let wanted =
-                if index == chosen.unwrap_or(0) { wanted(plan, *block) } else { Vec::new() };
-            iptables.change("nat", &commands(saved, &wanted)).await?;
-        }
+    let tables = tables(block.cidr().is_ipv4()).await;
+    ensure!(!tables.is_empty(), "iptables has no nat table");
+    // Only within one table is it certain whose rule comes first.
+    let chosen = tables.iter().position(|(_, saved)| saved.contains("-j KUBE-POSTROUTING"));
+    for (index, (iptables, saved)) in tables.iter().enumerate() {
+        let wanted = if index == chosen.unwrap_or(0) { wanted(plan, block) } else { Vec::new() };
+        iptables.change("nat", &commands(saved, &wanted)).await?;
     }
     Ok(())
 }
@@ -78,6 +76,8 @@ fn wanted(plan: &Plan, block: Block) -> Vec<String> {
         let from_host = format!("POSTROUTING ! -s {block} -m conntrack --ctorigdst {ip}");
         rules.push(rule(from_host, "the VIP", "MASQUERADE"));
     }
+    let from_host = format!("POSTROUTING ! -s {block} -o {INTERFACE} -m addrtype --src-type LOCAL");
+    rules.push(rule(from_host, "the host", "MASQUERADE"));
     let links = pod_links().map(|link| format!(" -o {}", link_pattern(&link)));
     let ranges = plan.no_masquerade.iter().filter(|range| range.is_ipv4() == is_v4);
     // iptables prints no match for a range that holds everything.

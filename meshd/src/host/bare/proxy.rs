@@ -9,7 +9,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use crate::model::BYPASS_MARK;
-use crate::plan::Plan;
+use crate::plan::Vip;
 use crate::sockets;
 
 /// A node's pods keep a few connections each. Beyond this, new ones are closed.
@@ -20,10 +20,9 @@ const CONNECTION_LIMIT: usize = 400;
 pub(super) struct Proxy(BTreeMap<SocketAddr, (watch::Sender<Vec<SocketAddr>>, JoinSet<()>)>);
 
 impl Proxy {
-    pub(super) fn serve(&mut self, plan: &Plan) -> anyhow::Result<()> {
-        let led = || plan.vips.iter().filter(|vip| !vip.targets.is_empty());
-        self.0.retain(|address, _| led().any(|vip| vip.address == *address));
-        for vip in led() {
+    pub(super) fn serve(&mut self, vips: &[&Vip]) -> anyhow::Result<()> {
+        self.0.retain(|address, _| vips.iter().any(|vip| vip.address == *address));
+        for vip in vips {
             let targets = vip.targets.iter().map(|target| target.address).collect();
             if let Some((current, _)) = self.0.get(&vip.address) {
                 current.send_replace(targets);
