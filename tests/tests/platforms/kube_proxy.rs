@@ -69,10 +69,14 @@ fn policy_holds_through_a_service(scene: &Scene, web: IpAddr) -> Result<()> {
 
 #[test]
 fn ipvs_mode_changes_nothing() -> Result<()> {
-    let (scene, web, _) = services_work(&format!("{NEEDED} nft_compat {IPVS}"), "nft", "ipvs")?;
-    scene.guest.sh(
-        "grep TCP /proc/net/ip_vs; ipset list KUBE-CLUSTER-IP | grep 10.96.0.1,; meshd status",
+    let (scene, web, inside) =
+        services_work(&format!("{NEEDED} nft_compat {IPVS}"), "nft", "ipvs")?;
+    // kube-proxy fills its sets last, and its own rules match nothing until then.
+    scene.guest.eventually(
+        "grep ^E /tmp/proxy.log || true; ipset test KUBE-CLUSTER-IP 10.96.0.1,tcp:443",
     )?;
+    scene.the_vip_works(&inside)?;
+    scene.guest.sh("meshd status")?;
     policy_holds_through_a_service(&scene, web)
 }
 
