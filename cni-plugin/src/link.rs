@@ -3,11 +3,12 @@
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::RawFd;
+use std::time::Duration;
 
 use ipnetwork::IpNetwork;
 use netlink_packet_core::{
     DecodeError, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE, NetlinkDeserializable, NetlinkHeader,
-    Parseable,
+    NlaBuffer, NlasIterator, Parseable,
 };
 use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
 use netlink_packet_route::link::{
@@ -29,6 +30,9 @@ use crate::sizes::super_packet_limit;
 /// Both ends get a fixed MAC address, so that udev leaves it alone and neither end needs ARP.
 pub(crate) const HOST_MAC: [u8; 6] = [0x02, 0x6d, 0x65, 0x73, 0, 1];
 
+/// The kernel looks at carriers at least once a second.
+const CARRIER_MILLISECONDS: u32 = 2000;
+
 pub(crate) fn pod_mac(slot: Slot) -> [u8; 6] {
     let ([a, b, c, d, ..], [high, low]) = (HOST_MAC, slot.0.to_be_bytes());
     [a, b, c, d, high, low]
@@ -41,6 +45,7 @@ pub(crate) struct Links(Netlink<Message, Answer>);
 enum Answer {
     Address(AddressMessage),
     Route(RouteMessage),
+    Link { is_operating: bool },
 }
 
 impl NetlinkDeserializable for Answer {
@@ -50,6 +55,16 @@ impl NetlinkDeserializable for Answer {
         match header.message_type {
             libc::RTM_NEWADDR => AddressMessage::parse(payload).map(Self::Address),
             libc::RTM_NEWROUTE => RouteMessage::parse(payload).map(Self::Route),
+            libc::RTM_NEWLINK => {
+                let attributes = NlasIterator::new(
+                    payload.get(size_of::<libc::ifinfomsg>()..).unwrap_or_default(),
+                );
+                let is_up = |state: NlaBuffer<&[u8]>| {
+                    state.kind() == libc::IFLA_OPERSTATE
+                        && state.value() == [libc::IF_OPER_UP as u8]
+                };
+                Ok(Self::Link { is_operating: attributes.map_while(Result::ok).any(is_up) })
+            }
             _ => Err("an unexpected kind of message".into()),
         }
     }
@@ -96,6 +111,24 @@ impl Links {
 
     pub(crate) fn set_up(&mut self, index: u32) -> Result<(), Error> {
         self.0.request(Message::SetLink(up(indexed(index))), 0).map(drop).step("bring a link up")
+    }
+
+    /// The end that came up first drops all that it is given, until a kernel thread has noticed its
+    /// carrier. On a busy node that can be after the pod has started.
+    pub(crate) fn await_carrier(&mut self, index: u32) -> Result<(), Error> {
+        for _ in 0..CARRIER_MILLISECONDS {
+            match self
+                .0
+                .request(Message::GetLink(indexed(index)), 0)
+                .step("look at the pod's link")?
+            {
+                Some(Answer::Link { is_operating: false }) => {
+                    std::thread::sleep(Duration::from_millis(1))
+                }
+                _ => break,
+            }
+        }
+        Ok(())
     }
 
     pub(crate) fn delete(&mut self, index: u32) -> Result<(), Error> {

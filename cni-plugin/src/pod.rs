@@ -62,7 +62,7 @@ pub(crate) fn add(config: &Config) -> Result<Added, Error> {
             host.add_neighbour(ifindex, address, pod_mac(slot))?;
             host.add_pod_route(ifindex, address, gateway).step("route to the pod")?;
         }
-        Ok(())
+        host.await_carrier(ifindex)
     };
     if let Err(error) = finish() {
         // The first failure is the one to report, and the runtime's DEL repeats this.
