@@ -126,7 +126,6 @@ async fn forget(is_stale: impl Fn(&Flow) -> bool + Send + 'static) -> anyhow::Re
     let work = move || -> io::Result<()> {
         let (mut netlink, mut deletions) =
             (Netlink::<NetfilterMessage>::open(NETLINK_NETFILTER)?, Vec::new());
-
         netlink.dump(message(ConntrackMessage::Get(Vec::new())), |message| {
             if let NetfilterMessageInner::Conntrack(ConntrackMessage::New(mut attributes)) =
                 message.inner

@@ -32,7 +32,6 @@ impl Flushes {
         let mut notices = Vec::with_capacity(DATAGRAM_LIMIT);
         loop {
             notices.clear();
-
             let is_deletion =
                 |notice: &[u8]| notice.get(4..6) == Some(&TABLE_DELETED.to_ne_bytes());
             if socket.recv(&mut notices).await.is_err() || messages(&notices).any(is_deletion) {

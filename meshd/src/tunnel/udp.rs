@@ -70,7 +70,6 @@ impl Socket {
             set_option(&inner, libc::IPPROTO_IPV6, libc::IPV6_DONTFRAG, 1)?;
         }
         inner.set_reuse_port(true)?;
-
         setsockopt(&inner, sockopt::RcvBufForce, &SOCKET_BUFFER)
             .or_else(|_| setsockopt(&inner, sockopt::RcvBuf, &SOCKET_BUFFER))?;
         setsockopt(&inner, sockopt::SndBufForce, &SOCKET_BUFFER)
