@@ -175,7 +175,8 @@ impl Site {
             "ip -4 addr flush dev wan; ip addr add 198.18.{n}.{last}/24 dev wan
             ip route add default via 198.18.{n}.1; conntrack -F"
         ))?;
-        Ok(())
+        // Otherwise a forwarded port answers at the old address for up to a minute.
+        self.provider.sh("ip -4 neigh flush dev down").map(drop)
     }
 
     /// Delays the site's IPv4 traffic in each direction, until the result is dropped.

@@ -18,13 +18,13 @@ pub const ECHO: u16 = 7;
 const CONNECT_TIME: Duration = Duration::from_millis(1500);
 const STALL_TIME: Duration = Duration::from_secs(60);
 
-/// Stops listening when dropped.
-pub struct Server(Vec<Socket>);
+/// Once it is dropped, its port is free.
+pub struct Server(Vec<(Socket, JoinHandle<()>)>);
 
 impl Drop for Server {
     fn drop(&mut self) {
-        for socket in &self.0 {
-            let _ = socket.shutdown(Shutdown::Both);
+        for (socket, thread) in self.0.drain(..) {
+            let _ = (socket.shutdown(Shutdown::Both), thread.join());
         }
     }
 }
@@ -46,14 +46,14 @@ impl Place {
         self.enter_network(|| {
             let (listener, handle) =
                 (TcpListener::bind((Ipv6Addr::UNSPECIFIED, port))?, Arc::new(handle));
-            let server = Server(vec![SockRef::from(&listener).try_clone()?]);
-            thread::spawn(move || {
+            let socket = SockRef::from(&listener).try_clone()?;
+            let accepting = thread::spawn(move || {
                 while let Ok((stream, _)) = listener.accept() {
                     let handle = handle.clone();
                     thread::spawn(move || handle(stream));
                 }
             });
-            Ok(server)
+            Ok(Server(vec![(socket, accepting)]))
         })
     }
 
@@ -68,10 +68,9 @@ impl Place {
         })?;
         let socket = self.udp(port)?;
         socket.set_read_timeout(None)?;
-        server.0.push(SockRef::from(&socket).try_clone()?);
-        thread::spawn(move || {
-            let (mut buffer, socket) = (vec![0; 1 << 16], Socket::from(socket));
-            let udp = UdpSocket::from(socket);
+        let handle = SockRef::from(&socket).try_clone()?;
+        let answering = thread::spawn(move || {
+            let (mut buffer, udp) = (vec![0; 1 << 16], socket);
             // A socket that was shut down reports an empty datagram from nowhere.
             while SockRef::from(&udp).peek_sender().is_ok_and(|sender| sender.as_socket().is_some())
             {
@@ -80,6 +79,7 @@ impl Place {
                 }
             }
         });
+        server.0.push((handle, answering));
         Ok(server)
     }
 
