@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use anyhow::{Result, ensure};
 use meshd_lab::command::{Run, shell};
 use meshd_lab::traffic::ECHO;
-use meshd_lab::{Nat, tools};
+use meshd_lab::{Nat, eventually, tools};
 use serde_json::json;
 
 use crate::scene::{AMD64, NEEDED, Scene, add_packages};
@@ -95,14 +95,21 @@ fn works_without_a_firewall(modules: &str, backend: &str, mode: &str, lacking: &
         guest.eventually(&format!("{inside} timeout 5 nc {} {ECHO} | grep .", outsider.ip))?;
     assert_eq!(seen_as, "198.18.2.2", "masquerade");
 
-    // Rules that were written again and again would lose their counts.
-    scene.the_vip_works(&inside)?;
+    // Rules that every inspection wrote again would never keep their counts past one. A change of
+    // the VIP's target loses them too, so this may take another try.
+    eventually("rules that are left alone", || {
+        scene.the_vip_works(&inside)?;
+        guest.sh(&format!("{inside} timeout 5 nc {} {ECHO} | grep .; sleep 3", outsider.ip))?;
+        let counted = guest.sh("iptables-save -c -t nat | grep 'meshd: ' | grep -v '^.0:'")?;
+        ensure!(
+            ["-A PREROUTING", "-A OUTPUT", "-j MASQUERADE"]
+                .iter()
+                .all(|rule| counted.contains(rule)),
+            "{counted}"
+        );
+        Ok(())
+    })?;
     policy_holds_through_a_service(&scene, web)?;
-    let counted = guest.sh("iptables-save -c -t nat | grep 'meshd: ' | grep -v '^.0:'")?;
-    ensure!(
-        ["-A PREROUTING", "-A OUTPUT", "-j MASQUERADE"].iter().all(|rule| counted.contains(rule)),
-        "{counted}"
-    );
 
     guest.sh("kill $(pidof meshd)")?;
     guest.eventually("meshd uninstall")?;
