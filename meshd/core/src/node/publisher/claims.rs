@@ -18,9 +18,17 @@ pub(super) struct ClaimWriter {
     /// The candidates that other nodes have won, and that the plan may not know of yet.
     lost: Vec<Block>,
     attempt: Option<Block>,
-    /// The block that was won. Until the plan has seen the claim, it would ask for another.
-    won: Option<Block>,
+    /// Until the plan has seen a claim it asks for another, so no other block is tried meanwhile.
+    unseen: Option<UnseenClaim>,
     not_before: Option<Instant>,
+}
+
+/// A claim that the apiserver may have stored. One that got no answer may have been stored too.
+#[derive(Clone, Copy)]
+struct UnseenClaim {
+    block: Block,
+    /// A retry has found the block taken, and only the watch can say by which node.
+    has_conflicted: bool,
 }
 
 impl ClaimWriter {
@@ -31,17 +39,21 @@ impl ClaimWriter {
             missing_since: None,
             lost: Vec::new(),
             attempt: None,
-            won: None,
+            unseen: None,
             not_before: None,
         }
     }
 
     pub(super) fn poll(&mut self, now: Instant, missing: &[MissingBlock]) -> Option<Block> {
-        let is_offered = |block: &Block| missing.iter().any(|one| one.candidates.contains(block));
-        if self.won.take_if(|block| !is_offered(block)).is_some() {
+        let is_offered = |block| missing.iter().any(|one| one.candidates.contains(&block));
+        let seen = self.unseen.take_if(|claim| !is_offered(claim.block));
+        if seen.is_some() {
             self.not_before = None;
         }
-        let candidate = self.choose(now, missing.first());
+        let candidate = match self.unseen {
+            Some(claim) => Some(claim.block).filter(|_| self.not_before.is_none_or(|at| at <= now)),
+            None => self.choose(now, missing.first()),
+        };
         if !self.throttle.start(now, candidate.is_some()) {
             return None;
         }
@@ -56,11 +68,8 @@ impl ClaimWriter {
             return None;
         };
         let grace_ends = *self.missing_since.get_or_insert(now) + *grace;
-        if self.won.is_none() && self.lost.is_empty() && now < grace_ends {
+        if self.lost.is_empty() && now < grace_ends {
             self.not_before = Some(grace_ends);
-            return None;
-        }
-        if self.won.is_some() && self.not_before.is_some_and(|at| now < at) {
             return None;
         }
         let mut untried = candidates
@@ -85,16 +94,26 @@ impl ClaimWriter {
 
     pub(super) fn finish(&mut self, now: Instant, result: &Result<bool, String>) {
         self.throttle.finish(now, result);
-        self.won = None;
         self.not_before = None;
+        let earlier = self.unseen.take();
+        let Some(block) = self.attempt else { return };
+        let unseen = |has_conflicted| UnseenClaim {
+            block,
+            has_conflicted,
+        };
         match result {
             Ok(true) => {
-                self.won = self.attempt;
+                self.unseen = Some(unseen(false));
                 self.not_before = Some(now + ECHO_TIME);
                 self.lost.clear();
             }
-            Ok(false) => self.lost.extend(self.attempt),
-            Err(_) => {}
+            Ok(false) if earlier.is_some_and(|claim| !claim.has_conflicted) => {
+                self.unseen = Some(unseen(true));
+                self.not_before = Some(now + ECHO_TIME);
+            }
+            // An object that the plan has not seen by a second conflict is not a valid claim.
+            Ok(false) => self.lost.push(block),
+            Err(_) => self.unseen = Some(unseen(false)),
         }
     }
 

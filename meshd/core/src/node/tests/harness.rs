@@ -23,6 +23,8 @@ pub(super) struct Harness {
     pub(super) is_host_slow: bool,
     /// What the apiserver answers to a write. After `Ok(true)` the watch brings the object.
     pub(super) answer: fn(&Write) -> Result<bool, String>,
+    /// While this is set, the watch brings nothing that the node has written.
+    pub(super) is_watch_silent: bool,
     pub(super) rounds: Vec<Apply>,
     pub(super) writes: Vec<Write>,
     pub(super) checks: BTreeSet<Check>,
@@ -48,6 +50,17 @@ pub(super) fn object(namespace: &str, name: &str, data: Value) -> Object {
         uid: "1".into(),
         data,
         ..Object::default()
+    }
+}
+
+pub(super) fn claim(block: Block, node: &str) -> Object {
+    let spec = json!({ "spec": { "cidr": block } });
+    Object {
+        owner: Some(Owner {
+            name: node.into(),
+            uid: "1".into(),
+        }),
+        ..object("", &claim_name(block), spec)
     }
 }
 
@@ -82,6 +95,7 @@ impl Harness {
             failing: BTreeSet::new(),
             is_host_slow: false,
             answer: |_| Ok(true),
+            is_watch_silent: false,
             rounds: Vec::new(),
             writes: Vec::new(),
             checks: BTreeSet::new(),
@@ -248,23 +262,10 @@ impl Harness {
             Write::Member(member) => {
                 Some((Kind::MeshNode, object("", "n1", json!({ "spec": member }))))
             }
-            Write::Claim(block) => {
-                let claim = object(
-                    "",
-                    &claim_name(*block),
-                    json!({ "spec": { "cidr": block } }),
-                );
-                Some((
-                    Kind::MeshBlock,
-                    Object {
-                        owner: Some(owner),
-                        ..claim
-                    },
-                ))
-            }
+            Write::Claim(block) => Some((Kind::MeshBlock, claim(*block, owner.name.as_str()))),
             _ => None,
         };
-        if let Some((kind, object)) = echo.filter(|_| result == Ok(true)) {
+        if let Some((kind, object)) = echo.filter(|_| result == Ok(true) && !self.is_watch_silent) {
             self.node.handle(
                 self.now,
                 Event::Watch(kind, WatchEvent::Applied(object.into())),

@@ -2,9 +2,9 @@
 
 use serde_json::json;
 
-use super::harness::{Harness, object};
+use super::harness::{Harness, claim, object};
 use crate::desired::Part;
-use crate::model::METRICS_ANNOTATION;
+use crate::model::{Block, METRICS_ANNOTATION};
 use crate::node::{Event, Write, WriteKind};
 use crate::objects::Kind;
 use crate::testing::parse;
@@ -47,6 +47,74 @@ fn a_node_that_loses_every_claim_keeps_trying_at_a_bounded_rate() {
     harness.answer = |_| Ok(true);
     harness.wait(1);
     assert!(harness.node.is_ready());
+}
+
+/// Returns the blocks that the node has tried to claim, in order.
+fn claims(harness: &Harness) -> Vec<Block> {
+    let block = |write: &Write| match write {
+        Write::Claim(block) => Some(*block),
+        _ => None,
+    };
+    harness.writes.iter().filter_map(block).collect()
+}
+
+/// Returns a node that has lost one block, and has heard no answer to its claim of a second.
+fn with_unanswered_claim() -> (Harness, Block) {
+    let mut harness = Harness::with_cidrs(&[]);
+    harness.answer = |write| match write {
+        Write::Claim(block) if *block == parse("10.244.0.0/24") => Ok(false),
+        Write::Claim(_) => Err("the apiserver does not answer".into()),
+        _ => Ok(true),
+    };
+    harness.wait(4);
+    let [_, unanswered] = claims(&harness)[..] else {
+        panic!("{:?}", harness.writes);
+    };
+    (harness, unanswered)
+}
+
+#[test]
+fn a_claim_that_was_stored_without_an_answer_stays_the_only_one() {
+    let (mut harness, block) = with_unanswered_claim();
+    harness.wait(60);
+    harness.answer = |write| Ok(write.kind() != WriteKind::Claim);
+    harness.wait(60);
+    harness.apply(Kind::MeshBlock, claim(block, "n1"));
+    assert!(harness.node.is_ready());
+    let tried = claims(&harness);
+    assert!(tried.len() > 3 && tried[1..].iter().all(|one| *one == block));
+}
+
+#[test]
+fn an_unanswered_claim_is_given_up_as_soon_as_another_node_has_the_block() {
+    let (mut harness, block) = with_unanswered_claim();
+    harness.answer = |write| Ok(write.kind() != WriteKind::Claim);
+    harness.wait(10);
+    harness.answer = |_| Ok(true);
+    harness.apply(Kind::MeshBlock, claim(block, "n2"));
+    assert!(harness.node.is_ready());
+}
+
+#[test]
+fn an_unanswered_claim_is_given_up_if_the_object_in_its_way_is_never_understood() {
+    let (mut harness, _) = with_unanswered_claim();
+    harness.answer = |write| Ok(write.kind() != WriteKind::Claim);
+    harness.wait(100);
+    harness.answer = |_| Ok(true);
+    harness.wait(1);
+    assert!(harness.node.is_ready());
+}
+
+#[test]
+fn a_won_claim_stays_the_only_one_while_the_watch_is_silent() {
+    let mut harness = Harness::with_cidrs(&[]);
+    harness.is_watch_silent = true;
+    harness.answer = |write| Ok(*write != Write::Claim(parse("10.244.0.0/24")));
+    harness.wait(4);
+    harness.answer = |write| Ok(write.kind() != WriteKind::Claim);
+    harness.wait(150);
+    let tried = claims(&harness);
+    assert_eq!(tried[1..], [tried[1]; 2]);
 }
 
 #[test]
