@@ -5,5 +5,5 @@ mod options;
 mod root;
 pub(crate) mod runtime;
 
-pub(crate) use options::Options;
+pub(crate) use options::{Options, rancher_drop_ins};
 pub(crate) use root::HostRoot;

@@ -54,7 +54,7 @@ impl Options {
             options.add_process(root, &process);
         }
         for config in RANCHER_CONFIGS {
-            let later = root.list(format!("{config}.d")).into_iter().rev();
+            let later = rancher_drop_ins(root, config).into_iter().rev();
             for path in later.chain([config.into()]) {
                 options.add_yaml(&root.read(path));
             }
@@ -197,6 +197,16 @@ impl Options {
     }
 }
 
+/// Returns the files that k3s or RKE2 reads after `config`, in order.
+pub(crate) fn rancher_drop_ins(root: HostRoot<'_>, config: &str) -> Vec<PathBuf> {
+    let mut paths = root.list(format!("{config}.d"));
+    paths.retain(|path| {
+        path.extension()
+            .is_some_and(|end| end == "yaml" || end == "yml")
+    });
+    paths
+}
+
 fn is_program(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     PROGRAMS.iter().any(|program| name.starts_with(program))
@@ -267,6 +277,10 @@ mod tests {
             let write =
                 |path, text: &str| files::replace(&root.resolve(path), text.as_bytes(), 0o600);
             write(path, text)?;
+            write(
+                "/etc/rancher/k3s/config.yaml.d/1.yaml.before-meshd",
+                "data-dir: /old",
+            )?;
             write(
                 "/proc/7/status",
                 "Name:\tkubelet\nUid:\t0\t0\t0\t0\nNSpid:\t7\n",

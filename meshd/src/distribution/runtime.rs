@@ -13,6 +13,7 @@ use super::root::HostRoot;
 /// k3s and RKE2 write this file into their data directory.
 const GENERATED_CONFIG: &str = "agent/etc/containerd/config.toml";
 pub(crate) const CONTAINERD_CONFIG: &str = "/etc/containerd/config.toml";
+pub(crate) const RANCHER_SOCKET: &str = "/run/k3s/containerd/containerd.sock";
 const OTHER_CONFIGS: [&str; 2] = [
     "/var/snap/microk8s/current/args/containerd.toml",
     CONTAINERD_CONFIG,
@@ -40,6 +41,12 @@ pub(crate) fn of_kubelet(root: HostRoot<'_>) -> Option<KubeletRuntime> {
     }
 }
 
+/// Says whether kubeadm has set up this node and no k3s or RKE2 runs, so that their files are
+/// leftovers.
+pub(crate) fn has_kubeadm_replaced_rancher(root: HostRoot<'_>) -> bool {
+    of_kubelet(root).is_some() && !root.has(RANCHER_SOCKET)
+}
+
 /// `conflist` and `plugin` are the paths at which this process finds meshd's two files.
 pub(crate) fn mismatch(
     root: HostRoot<'_>,
@@ -51,6 +58,9 @@ pub(crate) fn mismatch(
         return None;
     }
     let mut files = options.in_data_directory(GENERATED_CONFIG);
+    if has_kubeadm_replaced_rancher(root) {
+        files.clear();
+    }
     files.extend(OTHER_CONFIGS.map(PathBuf::from));
     let main = files.into_iter().find(|file| root.has(file))?;
     let configs: Vec<(DocumentMut, _)> = with_imports(root, &main)

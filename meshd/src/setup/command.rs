@@ -117,6 +117,7 @@ async fn make_plan(arguments: &Arguments) -> anyhow::Result<Plan> {
     Ok(planner.plan)
 }
 
+/// Output that cannot be written must not leave the node half prepared.
 fn say(line: &str) {
-    print(&format!("{line}\n"));
+    let _ = print(&format!("{line}\n"));
 }

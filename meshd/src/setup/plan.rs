@@ -13,14 +13,13 @@ use super::image::{Image, PINNED};
 use super::step::{Step, backup_names};
 use super::targets::{CONTAINERD_SOCKET, Rancher, Service, Target};
 use crate::daemon::HostPaths;
-use crate::distribution::runtime::{CONTAINERD_CONFIG, with_imports};
-use crate::distribution::{HostRoot, Options};
+use crate::distribution::runtime::{CONTAINERD_CONFIG, RANCHER_SOCKET, with_imports};
+use crate::distribution::{HostRoot, Options, rancher_drop_ins};
 
 const K3S_OPTIONS: [(&str, &str); 2] = [
     ("flannel-backend", "none"),
     ("disable-network-policy", "true"),
 ];
-const RANCHER_SOCKET: &str = "/run/k3s/containerd/containerd.sock";
 
 #[derive(Default)]
 pub(super) struct Plan {
@@ -43,10 +42,10 @@ fn command<const N: usize>(words: [&str; N]) -> Vec<String> {
 }
 
 /// Says whether an earlier run has made a copy since containerd made its socket.
-fn is_restart_pending(root: HostRoot<'_>, copy_stem: &Path) -> bool {
+fn is_restart_pending(root: HostRoot<'_>, copy_stem: &Path, socket: &str) -> bool {
     let made = |path: PathBuf| path.metadata().and_then(|found| found.modified()).ok();
     let edited = backup_names(&root.resolve(copy_stem)).map_while(made).max();
-    let started = made(root.resolve(CONTAINERD_SOCKET));
+    let started = made(root.resolve(socket));
     edited
         .zip(started)
         .is_some_and(|(edited, started)| edited > started)
@@ -127,7 +126,7 @@ impl Planner<'_> {
         for file in files {
             // A pattern such as `conf.d/*` would import a copy that lay beside its file.
             let copy_stem = main.with_file_name(file.file_name().unwrap_or_default());
-            needs_restart |= is_restart_pending(root, &copy_stem);
+            needs_restart |= is_restart_pending(root, &copy_stem, CONTAINERD_SOCKET);
             if is_mismatched || root.read(&file).parse::<DocumentMut>().is_err() {
                 needs_restart |= self.edit(&file, &copy_stem, &by_hand, change)?;
             }
@@ -164,7 +163,7 @@ impl Planner<'_> {
         product: &'static str,
         wanted: &[(&str, &str)],
     ) -> anyhow::Result<()> {
-        let rancher = Rancher::read(self.root(), self.options, product);
+        let rancher = Rancher::read(self.root(), self.options, product, Some(!wanted.is_empty()));
         if let Some(Service {
             path, is_server, ..
         }) = &rancher.service
@@ -198,7 +197,8 @@ impl Planner<'_> {
         Ok(())
     }
 
-    /// A later file overrides the main one, and a flag overrides both.
+    /// Says whether it takes a restart. A later file overrides the main one, and a flag overrides
+    /// both.
     fn set_rancher_options(
         &mut self,
         rancher: &Rancher,
@@ -207,29 +207,21 @@ impl Planner<'_> {
         if wanted.is_empty() {
             return Ok(false);
         }
-        let is_yaml = |path: &Path| {
-            path.extension()
-                .is_some_and(|end| end == "yaml" || end == "yml")
-        };
-        let later = self
-            .root()
-            .list(format!("{}.d", rancher.config))
-            .into_iter();
-        let later = later
-            .filter(|path| is_yaml(path))
-            .map(|path| (path, Absent::Leave));
+        let later = rancher_drop_ins(self.root(), &rancher.config);
+        let later = later.into_iter().map(|path| (path, Absent::Leave));
         let by_hand = Vec::from_iter(
             wanted
                 .iter()
                 .map(|(key, value)| format!("`{key}: {value}`")),
         );
-        let mut has_changed = false;
+        let mut needs_restart = false;
         for (path, absent) in [((&rancher.config).into(), Absent::Add)]
             .into_iter()
             .chain(later)
         {
+            needs_restart |= is_restart_pending(self.root(), &path, RANCHER_SOCKET);
             let change = |text: &str| Ok(set_options(text, wanted, absent)?);
-            has_changed |= self.edit(&path, &path, &by_hand.join(" and "), change)?;
+            needs_restart |= self.edit(&path, &path, &by_hand.join(" and "), change)?;
         }
         if let Some(Service {
             path: service,
@@ -238,10 +230,12 @@ impl Planner<'_> {
         }) = &rancher.service
         {
             for (key, value) in wanted {
-                if flags
-                    .values(key)
-                    .any(|given| given != *value && !given.starts_with(['-', '>']))
-                {
+                // A boolean flag may stand alone, and then seems to have the next word as its value.
+                let differs = |given: &str| match *value {
+                    "true" => given.eq_ignore_ascii_case("false"),
+                    _ => given != *value,
+                };
+                if flags.values(key).any(differs) {
                     self.plan.left_to_user.push(format!(
                         "Remove the flag --{key} from {} or its drop-ins, because it \
                          overrides {}. Then run `systemctl daemon-reload`, and restart {}.",
@@ -252,7 +246,7 @@ impl Planner<'_> {
                 }
             }
         }
-        Ok(has_changed)
+        Ok(needs_restart)
     }
 
     /// Says whether it takes a restart, at which k3s and RKE2 import their directory of images.

@@ -10,11 +10,9 @@ use crate::distribution::runtime::{self, KubeletRuntime};
 use crate::distribution::{HostRoot, Options};
 
 /// RKE2 installs the units of both roles elsewhere, so only the one that is enabled is found here.
-const UNIT_DIRECTORIES: [&str; 3] = [
-    "/etc/systemd/system",
-    "/etc/systemd/system/multi-user.target.wants",
-    "/etc/init.d",
-];
+const UNIT_DIRECTORIES: [&str; 3] = ["/etc/systemd/system", ENABLED_UNITS, "/etc/init.d"];
+const ENABLED_UNITS: &str = "/etc/systemd/system/multi-user.target.wants";
+const ENABLED_SCRIPTS: &str = "/etc/runlevels/default";
 pub(super) const CONTAINERD_SOCKET: &str = "/run/containerd/containerd.sock";
 const CHOICE: &str =
     "say what this node runs, or will run, with --for; `meshd setup --help` lists the choices";
@@ -42,6 +40,7 @@ pub(super) struct Service {
     pub(super) path: PathBuf,
     pub(super) flags: Options,
     pub(super) is_server: bool,
+    is_enabled: bool,
     uses_docker: bool,
 }
 
@@ -66,7 +65,12 @@ impl Service {
             let follows_program = before.ends_with(product) || before == "command_args";
             (follows_program && matches!(role, "server" | "agent")).then_some(role)
         });
+        let links = [
+            format!("{ENABLED_UNITS}/{name}.service"),
+            format!("{ENABLED_SCRIPTS}/{name}"),
+        ];
         Some(Self {
+            is_enabled: links.iter().any(|link| root.has(link)),
             path,
             is_server: role? == "server",
             uses_docker: parts.contains(&"--docker"),
@@ -76,10 +80,23 @@ impl Service {
 }
 
 impl Rancher {
-    pub(super) fn read(root: HostRoot<'_>, options: &Options, product: &'static str) -> Self {
+    /// A node may have the services of both roles. `is_server` says which is meant, if it is known.
+    pub(super) fn read(
+        root: HostRoot<'_>,
+        options: &Options,
+        product: &'static str,
+        is_server: Option<bool>,
+    ) -> Self {
         let entries = UNIT_DIRECTORIES.iter().flat_map(|path| root.list(path));
         let services = entries.filter_map(|path| Service::read(root, path, product));
-        let service = services.min_by_key(|service| service.path.file_stem().map(OsStr::len));
+        let service = services.min_by_key(|service| {
+            let length = service.path.file_stem().map(OsStr::len);
+            (
+                is_server != Some(service.is_server),
+                !service.is_enabled,
+                length,
+            )
+        });
         let flags = service.as_ref().map(|service| &service.flags);
         let flag = |name| flags.into_iter().flat_map(move |flags| flags.values(name));
         let mut configs = flag("config")
@@ -125,7 +142,11 @@ pub(super) fn find(root: HostRoot<'_>, options: &Options) -> anyhow::Result<Vec<
         ("k3s", [Target::K3sAgent, Target::K3sServer]),
         ("rke2", [Target::Rke2Agent, Target::Rke2Server]),
     ] {
-        let rancher = Rancher::read(root, options, product);
+        let rancher = Rancher::read(root, options, product, None);
+        let is_enabled = rancher.service.as_ref().is_some_and(|one| one.is_enabled);
+        if !is_enabled && runtime::has_kubeadm_replaced_rancher(root) {
+            continue;
+        }
         let Some(is_server) = rancher.is_server(root) else {
             ensure!(
                 !root.has(&rancher.config) || runtime::of_kubelet(root).is_some(),

@@ -55,6 +55,7 @@ fn what_runs_the_pods_is_found_by_its_files() {
         ("var/run/docker.sock", ""),
     ];
     let enabled = "etc/systemd/system/multi-user.target.wants/rke2-agent.service";
+    let enabled_k3s = "etc/systemd/system/multi-user.target.wants/k3s-agent.service";
     for (content, expected) in [
         (&[(K3S_UNIT, SERVER), sockets[0]][..], &[K3sServer][..]),
         (
@@ -76,6 +77,15 @@ fn what_runs_the_pods_is_found_by_its_files() {
         (
             &[(K3S_UNIT, SERVER), (K3S_CONFIG, "docker: true")],
             &[K3sServer, Docker],
+        ),
+        (
+            &[(K3S_UNIT, SERVER), (enabled_k3s, "ExecStart=k3s agent")],
+            &[K3sAgent],
+        ),
+        (&[(K3S_UNIT, SERVER), (flags, "A=")], &[Containerd]),
+        (
+            &[(enabled_k3s, "ExecStart=k3s agent"), (flags, "A=")],
+            &[K3sAgent],
         ),
         (&[sockets[0], sockets[1]], &[Containerd, Docker]),
         (&[sockets[0], sockets[1], (flags, "A=")], &[Containerd]),
@@ -142,7 +152,9 @@ fn a_k3s_server_is_edited_once_with_copies_and_no_secret_is_shown() {
 
 #[test]
 fn a_flag_and_a_broken_file_are_left_to_the_user() {
-    let unit = format!("{SERVER}'--flannel-backend=wireguard-native' '--disable-network-policy'");
+    let unit = format!(
+        "{SERVER}'--flannel-backend=wireguard-native' '--disable-network-policy'\nRestart=always"
+    );
     let root = host(&[(K3S_UNIT, &unit), (K3S_CONFIG, "a: [")]);
     let Plan {
         steps,
@@ -225,4 +237,38 @@ fn an_import_that_corrects_the_main_file_is_enough() {
         ),
     ]);
     assert_eq!(plan(with.path()).steps, []);
+}
+
+#[test]
+fn what_k3s_has_left_on_a_kubeadm_node_hides_nothing() {
+    let generated = "var/lib/rancher/k3s/agent/etc/containerd/config.toml";
+    let root = host(&[
+        ("var/lib/kubelet/kubeadm-flags.env", "A="),
+        (generated, "plugins.cri.cni.bin_dir = '/opt/cni/bin'"),
+        (
+            "etc/containerd/config.toml",
+            "plugins.cri.cni.bin_dir = '/usr/lib/cni'",
+        ),
+    ]);
+    let steps = plan(root.path()).steps;
+    assert!(steps[0].to_string().contains("/etc/containerd/config.toml"));
+}
+
+#[test]
+fn a_restart_of_rke2_that_was_put_off_is_offered_again() {
+    let socket = "run/k3s/containerd/containerd.sock";
+    let root = host(&[
+        (
+            "etc/systemd/system/rke2-server.service",
+            "ExecStart=rke2 server",
+        ),
+        ("etc/rancher/rke2/config.yaml", "cni: canal"),
+        (socket, ""),
+    ]);
+    plan(root.path()).steps[0].take().unwrap();
+    let socket = fs::File::open(root.path().join(socket)).unwrap();
+    for (started, restarts) in [(SystemTime::UNIX_EPOCH, 1), (SystemTime::now(), 0)] {
+        socket.set_modified(started).unwrap();
+        assert_eq!(plan(root.path()).restarts.len(), restarts);
+    }
 }
