@@ -8,7 +8,7 @@ kind: ScrapeConfig
 metadata:
   name: meshd
   namespace: meshd-system
-  labels: {{ toJson ($monitoring.labels | default dict) }}
+  labels: {{ include "meshd.strings" $monitoring.labels }}
 spec:
   jobName: meshd
   kubernetesSDConfigs:
@@ -21,7 +21,7 @@ kind: PrometheusRule
 metadata:
   name: meshd
   namespace: meshd-system
-  labels: {{ toJson ($monitoring.labels | default dict) }}
+  labels: {{ include "meshd.strings" $monitoring.labels }}
 spec:
   {{- .Files.Get "monitoring/alerts.yaml" | nindent 2 }}
 {{- end }}

@@ -1,10 +1,11 @@
 //! Prints results as text or JSON.
 
 use std::fmt::Display;
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
 use anstyle::{AnsiColor, Style};
+use anyhow::Context;
 use clap::Args;
 use serde::Serialize;
 
@@ -31,15 +32,17 @@ impl Format {
             serde_json::to_string_pretty(value)? + "\n"
         } else {
             describe(value)?
-        });
-        Ok(())
+        })
     }
 }
 
-/// Prints to standard output, with colours only on a terminal. Errors are ignored, because a reader
-/// such as `head` may close the pipe early.
-pub fn print(text: &str) {
-    let _ = anstream::stdout().write_all(text.as_bytes());
+/// Prints to standard output, with colours only on a terminal. A reader such as `head` may close
+/// the pipe early, which is no error.
+pub fn print(text: &str) -> anyhow::Result<()> {
+    match anstream::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        written => written.context("cannot write the output"),
+    }
 }
 
 /// Prints a line to standard error.

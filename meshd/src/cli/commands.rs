@@ -184,7 +184,7 @@ fn execute(Cli { command, run_dir }: Cli) -> anyhow::Result<bool> {
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "meshd", &mut script);
-            output::print(&String::from_utf8(script)?);
+            output::print(&String::from_utf8(script)?)?;
         }
         Command::Anchor => block_on(async {
             tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate())?

@@ -12,6 +12,7 @@ use std::time::Duration;
 use anyhow::{Context, bail, ensure};
 use clap::Args;
 use tokio::net::TcpStream;
+use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::dataplane;
@@ -19,12 +20,11 @@ use crate::distribution::{HostRoot, Options};
 use crate::host::redirect::{self, Method, Record};
 use crate::host::{self, redirect_service};
 use crate::sockets::connect;
-use meshd_core::model::{HostPort, Redirect};
+use meshd_core::model::{APISERVER_PORT, HostPort, Redirect};
 
 /// This allows for a slow link with a lost SYN, and for ARP or neighbour discovery to time out.
 const CONNECT_TIME: Duration = Duration::from_secs(6);
 const PROXY_TIME: Duration = Duration::from_millis(100);
-const APISERVER_PORT: u16 = 6443;
 /// An RKE2 agent is given this port of its server, and then dials the apiserver's as well.
 const SUPERVISOR_PORT: u16 = 9345;
 
@@ -106,6 +106,8 @@ pub(super) async fn run(arguments: Arguments) -> anyhow::Result<bool> {
         private.ip()
     );
 
+    // Ctrl-C then ends only the command, whose failure is undone below.
+    let _interrupts = signal(SignalKind::interrupt())?;
     let before = redirect::load(Path::new("/"));
     let record = Record { redirect, name };
     let installed = install(&record, method).await;
@@ -116,11 +118,13 @@ pub(super) async fn run(arguments: Arguments) -> anyhow::Result<bool> {
     println!("Connections to {private} now go to {public}. Running {program}.");
     let outcome = Command::new(program).envs(variables).args(words).status();
     if !outcome.as_ref().is_ok_and(|status| status.success()) {
-        match before {
-            Some(before) => install(&before, method).await?,
-            None => redirect::undo(method).await?,
+        if let Some(before) = before {
+            install(&before, method).await?;
+            eprintln!("meshd: {program} failed, so the earlier redirect was put back");
+        } else {
+            redirect::undo(method).await?;
+            eprintln!("meshd: {program} failed, so the redirect was removed");
         }
-        eprintln!("meshd: {program} failed, so the redirect was removed");
     } else if !redirect::has_systemd() {
         let command = record.commands(method).join("; ");
         println!(

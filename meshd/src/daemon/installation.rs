@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::{Context, ensure};
-use meshd_core::model::{Balancer, DEFAULT_KUBELET_PORT, HostPort, Redirect, RuntimeMismatch};
+use meshd_core::model::{
+    APISERVER_PORT, Balancer, DEFAULT_KUBELET_PORT, HostPort, Redirect, RuntimeMismatch,
+};
 use serde::{Deserialize, Serialize};
 
 use super::handover::{Lock, StartMode};
@@ -17,7 +19,6 @@ use crate::host::{self, PolicyRouting, Routes, Sysctls, cni_config, firewalld};
 use crate::{dataplane, files, port_mapping};
 
 const DISCOVERED_FILE: &str = "host.json";
-const APISERVER_PORT: u16 = 6443;
 
 /// What the init container has found in the host's files.
 #[derive(Clone, Default, Serialize, Deserialize)]

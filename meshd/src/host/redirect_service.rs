@@ -22,14 +22,22 @@ const RECORD_INTERVAL: Duration = Duration::from_secs(1);
 const LOOKUP_INTERVAL: Duration = Duration::from_secs(25);
 const RETRY_INTERVAL: Duration = Duration::from_secs(10);
 const CONNECT_TIME: Duration = Duration::from_secs(8);
+const LOCK_TIME: Duration = Duration::from_secs(30);
+const LOCK_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Serves whichever redirect is recorded, until none needs it.
 pub(crate) async fn serve() -> anyhow::Result<()> {
     let run_dir = Path::new(RUN_DIR);
     let lock = fs::create_dir_all(run_dir).and_then(|()| File::create(run_dir.join("lock")));
     let lock = lock.with_context(|| format!("cannot write to {RUN_DIR}"))?;
-    // An earlier service may be just ending.
-    lock.lock()?;
+    // An earlier service is either just ending, or has taken up the new record.
+    let deadline = Instant::now() + LOCK_TIME;
+    while let Err(error) = lock.try_lock() {
+        if Instant::now() >= deadline {
+            return Err(error).context("another service follows the redirect");
+        }
+        sleep(LOCK_INTERVAL).await;
+    }
     let method = Method::installed();
     let proxy = async {
         match method {

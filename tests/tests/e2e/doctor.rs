@@ -48,7 +48,10 @@ fn a_machine_without_meshd_is_told_what_it_lacks() -> Result<()> {
         "rm /etc/cni/net.d/00-kube-ovn.conflist",
     )?;
     a.write("/etc/cni/net.d/00-multus.conf", "{}")?;
+    assert!(!a.sh_failing("meshd doctor")?.contains("MultusPassedOver"));
+    a.write("/etc/cni/net.d/00-meshd.conflist", "{}")?;
     problem("", "MultusPassedOver", "delegate to meshd")?;
+    a.sh("rm /etc/cni/net.d/00-meshd.conflist")?;
     let containerd = |folder: &str| {
         format!("[plugins.\"io.containerd.grpc.v1.cri\".cni]\r\n  conf_dir = \"{folder}\"\r\n")
     };

@@ -56,6 +56,12 @@ fn a_node_joins_a_private_cluster_and_helm_installs_meshd() -> Result<()> {
     ))?;
     pi.sh("test -e /run/ran")?;
     assert_eq!(traces_of_join()?, "", "a failed join is undone");
+    // Ctrl-C sends this signal to both meshd and the command.
+    let interrupted = pi.sh_failing(&format!(
+        "{via} -- sh -c 'kill -INT $PPID $$' 10.0.0.10:6443 2>&1"
+    ))?;
+    assert!(interrupted.contains("was removed"), "{interrupted}");
+    assert_eq!(traces_of_join()?, "", "an interrupted join is undone");
     pi.sh(&format!("{via} -- {join}"))?;
     let traces = traces_of_join()?;
     for trace in ["table inet meshd-join", "/etc/meshd", "meshd-join.service"] {

@@ -146,11 +146,10 @@ pub(super) fn run(kubectl: &Kubectl, name: &str, arguments: &Arguments) -> anyho
         } else {
             config.to_string()
         };
-        patch(kubectl, name, spec).map(|()| text)
+        patch(kubectl, name, spec)?;
+        print(&text)
     };
-    let text = finish().inspect_err(|_| drop(kubectl.run(&["delete", "meshpeer", name])))?;
-    print(&text);
-    Ok(())
+    finish().inspect_err(|_| drop(kubectl.run(&["delete", "meshpeer", name])))
 }
 
 /// Returns the nodes to try, of which there is at least one.

@@ -106,8 +106,7 @@ pub(super) fn show(
         allowed_ips: options.allowed_ips(cluster, peer.address, &endpoint),
         endpoint,
     };
-    print(&config.to_string());
-    Ok(())
+    print(&config.to_string())
 }
 
 /// The apiserver's name may be that of a load balancer, so a public address is likelier.

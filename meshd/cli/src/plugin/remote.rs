@@ -28,18 +28,18 @@ fn run(
     daemon.run(&Vec::from_iter(words.chain(operands.iter().copied())))
 }
 
-fn show(answer: &Answer) -> bool {
+fn show(answer: &Answer) -> anyhow::Result<bool> {
     for line in answer.text.lines() {
-        print(&(plain(line) + "\n"));
+        print(&(plain(line) + "\n"))?;
     }
     if !answer.complaint.is_empty() {
         note(&answer.complaint);
     }
-    answer.is_good
+    Ok(answer.is_good)
 }
 
 pub(super) fn status(daemons: &Daemons<'_>, node: &str, format: Format) -> anyhow::Result<bool> {
-    Ok(show(&run(daemons.on(node)?, "status", format, &[])?))
+    show(&run(daemons.on(node)?, "status", format, &[])?)
 }
 
 pub(super) fn ping(
@@ -55,7 +55,7 @@ pub(super) fn ping(
         None => other().context("the cluster has no other node to start from")?,
     };
     note(&format!("from {} to {to}", from.node));
-    Ok(show(&run(from, "ping", format, &[to])?))
+    show(&run(from, "ping", format, &[to])?)
 }
 
 /// Any daemon knows the client's node, and that node knows best what becomes of the connection.
@@ -66,7 +66,7 @@ pub(super) fn explain(daemons: &Daemons<'_>, arguments: &Arguments) -> anyhow::R
     let (first, answer) =
         daemons.ask_any(|daemon| Ok((daemon.node.clone(), ask(daemon, Format { json: true })?)))?;
     let Ok(explanation) = serde_json::from_str::<Value>(&answer.text) else {
-        return Ok(show(&answer));
+        return show(&answer);
     };
     let is_down = |node: &&str| explanation["nodes"][node] == false;
     let clients = explanation["from"]["node"]
@@ -77,7 +77,7 @@ pub(super) fn explain(daemons: &Daemons<'_>, arguments: &Arguments) -> anyhow::R
         note(&format!("{error:#}; this is how {first} sees it"));
         ask_on(&first)
     });
-    Ok(show(&answer?))
+    show(&answer?)
 }
 
 pub(super) fn doctor(
@@ -113,9 +113,9 @@ pub(super) fn doctor(
             let failure = || json!({ "error": answer.complaint });
             reports.insert(node, report.unwrap_or_else(|_| failure()));
         } else {
-            print(&format!("== {} ==\n", plain(&node)));
-            show(&answer);
-            print("\n");
+            print(&format!("== {} ==\n", plain(&node)))?;
+            show(&answer)?;
+            print("\n")?;
         }
     }
     format.show(&reports, |_| Ok(String::new()))?;

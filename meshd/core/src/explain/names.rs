@@ -25,6 +25,13 @@ pub(super) fn resolve(
         Some((destinations.iter().find(is_alike)?.clone(), from))
     });
     let (to, from) = pair.ok_or("those two have no IP family in common")?;
+    if from.pod.is_some() && to.address.is_loopback() {
+        return Err(
+            "a pod's loopback address is its own, and meshd has no say there; \
+                    to ask about its node, name the node"
+                .into(),
+        );
+    }
     let port = port_of(scene, query, &to)?;
     Ok((from, to, port))
 }
@@ -72,9 +79,15 @@ fn ends_named(scene: &Scene<'_>, text: &str) -> Result<Vec<Endpoint>, String> {
             .for_each(|end| (end.pod, end.node) = (None, Some(name.clone())));
         return Ok(ends);
     }
+    // Only a cluster with a namespace called `pod` can mean that by the prefix.
+    let has_namespace = inputs
+        .workloads
+        .pods
+        .keys()
+        .any(|pod| &*pod.namespace == "pod");
     let path = text
         .strip_prefix("pod/")
-        .filter(|rest| rest.contains('/'))
+        .filter(|rest| rest.contains('/') || !has_namespace)
         .unwrap_or(text);
     let (namespace, name) = path.split_once('/').unwrap_or(("default", path));
     let pod = PodName {

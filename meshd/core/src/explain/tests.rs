@@ -184,4 +184,9 @@ fn a_name_that_is_not_there_is_an_error_that_says_what_is() {
             .contains("headless")
     );
     assert!(ask("svc/x/both", "x/db", "80").is_err());
+    assert!(
+        ask("x/web", "127.0.0.1", "80")
+            .unwrap_err()
+            .contains("loopback")
+    );
 }

@@ -55,7 +55,7 @@ pub use membership::{Advertisement, MembershipChange, PeerConfig};
 pub use path::{PathKind, PathStatus, PeerId, Route, Traffic, TunnelEvent, Via};
 pub use plugin::{PluginReply, PluginRequest, USERSPACE_FILE};
 pub use policy::{Direction, Policy, PolicyPeer, PolicyRule, Port};
-pub use ports::{DEFAULT_KUBELET_PORT, DEFAULT_PORT, MASQUERADE_PORTS, Ports};
+pub use ports::{APISERVER_PORT, DEFAULT_KUBELET_PORT, DEFAULT_PORT, MASQUERADE_PORTS, Ports};
 pub(crate) use ranges::RangeIndex;
 pub use ranges::{
     AddressRange, bounds, merge_ranges, next_address, ranges_contain, ranges_without,

@@ -3,6 +3,7 @@
 use std::ops::RangeInclusive;
 
 pub const DEFAULT_PORT: u16 = 51830;
+pub const APISERVER_PORT: u16 = 6443;
 pub const DEFAULT_KUBELET_PORT: u16 = 10250;
 /// The source ports with which the userspace data plane masquerades. They are above those that
 /// Linux gives to clients.

@@ -4,12 +4,13 @@
 use std::fs;
 use std::path::Path;
 
+use anyhow::Context;
 use serde_json::to_string_pretty;
 
 use super::machine::Machine;
 use super::report::Report;
 use crate::host::cni_config::CONFLIST;
-use crate::{files, program};
+use crate::program;
 
 pub(super) async fn write(path: &Path, node: &Machine<'_>, report: &Report) -> anyhow::Result<()> {
     let kernel = nix::sys::utsname::uname()?;
@@ -49,9 +50,6 @@ pub(super) async fn write(path: &Path, node: &Machine<'_>, report: &Report) -> a
     let text = sections
         .iter()
         .map(|(title, body)| format!("## {title}\n{body}\n\n"));
-    files::replace(
-        &std::path::absolute(path)?,
-        text.collect::<String>().as_bytes(),
-        0o644,
-    )
+    fs::write(path, text.collect::<String>())
+        .with_context(|| format!("cannot write {}", path.display()))
 }

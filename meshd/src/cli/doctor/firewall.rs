@@ -59,9 +59,13 @@ fn is_our_link(name: &str) -> bool {
 
 /// Says whether a line of `iptables-save` output drops traffic for meshd's port or links.
 fn drops_our_traffic(line: &str, port: u16) -> bool {
-    let mut words = line.split([' ', ',', '"']);
-    words.clone().any(|word| word == "DROP" || word == "REJECT")
-        && words.any(|word| word.parse() == Ok(port) || is_our_link(word))
+    let words: Vec<_> = line.split(' ').collect();
+    let is_ours = |value: &str| value.parse() == Ok(port) || is_our_link(value);
+    let mut matches = words
+        .array_windows()
+        .filter(|[before, _, _]| *before != "!");
+    words.iter().any(|word| matches!(*word, "DROP" | "REJECT"))
+        && matches.any(|[_, _, values]| values.split([',', '"']).any(is_ours))
 }
 
 fn report_rule(report: &mut Report, rule: &str, command: &str) {
@@ -70,4 +74,22 @@ fn report_rule(report: &mut Report, rule: &str, command: &str) {
         format!("A firewall rule on this node drops meshd's traffic: {rule}"),
         format!("Find it with `{command}`, and remove it from the program that made it."),
     );
+}
+
+#[cfg(test)]
+mod tests {
+    use super::drops_our_traffic;
+
+    #[test]
+    fn a_rule_that_spares_meshd_is_not_in_its_way() {
+        for (matches, is_in_the_way) in [
+            ("-i mesh0", true),
+            ("! -i eth0 -p udp -m multiport --dports 53,51830", true),
+            ("! -i mesh0 -p tcp --dport 10250", false),
+            ("-p udp ! --dport 51830", false),
+        ] {
+            let line = format!("-A INPUT {matches} -j DROP");
+            assert_eq!(drops_our_traffic(&line, 51830), is_in_the_way, "{line}");
+        }
+    }
 }

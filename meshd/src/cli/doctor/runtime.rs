@@ -31,6 +31,7 @@ pub(super) fn configuration(node: &Machine<'_>, report: &mut Report) {
         return report.problem(&finding.reason, finding.what, finding.fix);
     }
     let has_multus_first = paths.cni_conf_dir.join(multus::COPY).exists();
+    let is_installed = paths.cni_conf_dir.join(CONFLIST).exists();
     let is_config = |path: &PathBuf| {
         path.extension().is_some_and(|end| {
             ["conf", "conflist", "json"]
@@ -52,7 +53,7 @@ pub(super) fn configuration(node: &Machine<'_>, report: &mut Report) {
                 format!("The runtime uses {name}, which sorts before meshd's {CONFLIST}."),
                 format!("Run `rm {name}`."),
             ),
-            (true, false) if !has_multus_first => report.problem(
+            (true, false) if is_installed && !has_multus_first => report.problem(
                 "MultusPassedOver",
                 format!("{name} does not delegate to meshd, so the runtime passes Multus over."),
                 "Restart Multus's pod on this node, so that it finds meshd. If Multus is gone, \
