@@ -5,7 +5,6 @@
 
 use std::net::{IpAddr, Shutdown};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant, SystemTime};
 
 use http::{HeaderValue, Method, Request, Response, StatusCode, Uri, header};
@@ -29,6 +28,8 @@ const PING_TIME: Duration = Duration::from_secs(10);
 const RETURN_PAUSES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(20)];
 /// A longer `Retry-After` is cut to this.
 const LONGEST_WAIT: Duration = Duration::from_secs(300);
+/// A watch that is refused asks again within this time. A refusal that is not repeated is over.
+const REFUSAL_TIME: Duration = Duration::from_secs(20);
 
 pub(super) struct Connection {
     dialer: Arc<Dialer>,
@@ -52,8 +53,8 @@ struct Link {
 
 struct Answers {
     last: watch::Sender<Option<Instant>>,
-    /// Answers to pings count only while lists and watches succeed.
-    are_welcome: AtomicBool,
+    /// Answers to pings count from this time, and so only while lists and watches succeed.
+    count_from: Mutex<Option<Instant>>,
     last_byte: Mutex<Instant>,
 }
 
@@ -67,7 +68,7 @@ impl Connection {
             not_before: Instant::now().into(),
             answers: Arc::new(Answers {
                 last: last_answer,
-                are_welcome: false.into(),
+                count_from: None.into(),
                 last_byte: Instant::now().into(),
             }),
         }
@@ -109,22 +110,22 @@ impl Connection {
 
     pub(super) async fn send(&self, request: Request<Body>) -> anyhow::Result<Response<Incoming>> {
         self.await_turn().await;
-        let response = if request.headers().contains_key(header::UPGRADE) {
-            // The VIP may go through the very tunnel that this stream is to carry.
-            send_alone(self.dialer.race(Purpose::Underlay).await?.stream, request).await?
-        } else {
-            let is_read = request.method() == Method::GET;
-            let response = self.send_shared(request).await?;
-            if is_read {
-                self.answers.note(&response);
-            }
-            response
-        };
+        if request.headers().contains_key(header::UPGRADE) {
+            // The VIP may go through the very tunnel that this stream is to carry. The answer may
+            // come from a relay, so its `Retry-After` does not count.
+            return send_alone(self.dialer.race(Purpose::Underlay).await?.stream, request).await;
+        }
+        let is_read = request.method() == Method::GET;
+        let response = self.send_shared(request).await?;
         if let Some(wait) = retry_after(&response) {
             // Nodes that were refused together must not return together.
             let until = Instant::now() + wait.min(LONGEST_WAIT).mul_f32(1.0 + fastrand::f32());
             let not_before = &mut *self.not_before.lock();
             *not_before = until.max(*not_before);
+        }
+        if is_read {
+            let not_before = *self.not_before.lock();
+            self.answers.note(&response, not_before);
         }
         Ok(response)
     }
@@ -195,19 +196,22 @@ impl Connection {
 }
 
 impl Answers {
-    fn note(&self, response: &Response<Incoming>) {
+    fn note(&self, response: &Response<Incoming>, not_before: Instant) {
         let status = response.status();
         // A kind of object that the cluster does not have is no sign of trouble.
-        if status != StatusCode::NOT_FOUND {
-            self.are_welcome.store(status.is_success(), Relaxed);
+        if status.is_success() {
+            *self.count_from.lock() = Some(Instant::now());
+        } else if status != StatusCode::NOT_FOUND {
+            *self.count_from.lock() = Some(not_before.max(Instant::now()) + REFUSAL_TIME);
         }
         self.note_sign_of_life();
     }
 
     fn note_sign_of_life(&self) {
-        *self.last_byte.lock() = Instant::now();
-        if self.are_welcome.load(Relaxed) {
-            self.last.send_replace(Some(Instant::now()));
+        let now = Instant::now();
+        *self.last_byte.lock() = now;
+        if self.count_from.lock().is_some_and(|from| from <= now) {
+            self.last.send_replace(Some(now));
         }
     }
 }

@@ -95,7 +95,10 @@ async fn watch_kind(cluster: &Cluster, kind: Kind, report: &impl Fn(Event)) {
     let mut pause = FIRST_RETRY;
     let mut last_failure = Instant::now();
     loop {
-        cluster.connection.await_turn().await;
+        // The wait must not use up a page's time, nor hold back the events of an open watch.
+        if time_limit != Duration::MAX {
+            cluster.connection.await_turn().await;
+        }
         let mut is_refused = false;
         let cause = match timeout(time_limit, events.next()).await {
             Ok(Some(Ok(event))) => {
@@ -108,9 +111,9 @@ async fn watch_kind(cluster: &Cluster, kind: Kind, report: &impl Fn(Event)) {
                 continue;
             }
             Ok(Some(Err(error))) => {
-                is_refused =
-                    ExternalObjects::KINDS.contains(&kind) && is_unknown_or_forbidden(&error);
-                if is_refused {
+                // A watch resumes without a sign, so only a new list shows that the refusal is over.
+                if is_unknown_or_forbidden(&error) {
+                    is_refused = ExternalObjects::KINDS.contains(&kind);
                     events = start();
                 }
                 root_cause(&error)

@@ -113,6 +113,7 @@ impl Node {
         kept.cloned()
             .chain(self.foreign_rules.problems(self.enforcement.desired()))
             .chain(mismatch.map(Problem::RuntimeLooksElsewhere))
+            .chain(self.pods.problems(now))
             .chain(self.route_check.problems())
             .chain(self.enforcement.problems())
             .chain(self.policy.problem())

@@ -1,7 +1,9 @@
 //! How the conversation with the apiserver is going.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use crate::objects::{Kind, WatchEvent};
 use crate::problem::{ApiserverCure, Problem};
 
 /// The connection is pinged more often than this, so a longer silence is an outage.
@@ -11,6 +13,8 @@ const SILENCE_LIMIT: Duration = Duration::from_secs(60);
 pub(super) struct ApiserverHealth {
     last_answer: Option<Instant>,
     last_failure: Option<(Instant, String)>,
+    /// How often each list that has not ended has been started.
+    list_tries: BTreeMap<Kind, u32>,
 }
 
 /// Says whether a failure is a certificate that is not valid at the time that this node has.
@@ -21,6 +25,22 @@ pub fn is_clock_error(failure: &str) -> bool {
 impl ApiserverHealth {
     pub(super) fn answered(&mut self, at: Instant) {
         self.last_answer = self.last_answer.max(Some(at));
+    }
+
+    pub(super) fn handle_watch(&mut self, now: Instant, kind: Kind, event: &WatchEvent) {
+        match event {
+            WatchEvent::ListStarted => {
+                *self.list_tries.entry(kind).or_default() += 1;
+                return;
+            }
+            WatchEvent::ListEnded => self.forget_list(kind),
+            WatchEvent::Applied(_) | WatchEvent::Deleted(_) => {}
+        }
+        self.answered(now);
+    }
+
+    pub(super) fn forget_list(&mut self, kind: Kind) {
+        self.list_tries.remove(&kind);
     }
 
     pub(super) fn failed(&mut self, now: Instant, failure: String) {
@@ -50,7 +70,8 @@ impl ApiserverHealth {
         is_synced: bool,
         is_listing: bool,
     ) -> Option<Problem> {
-        let has_all = is_synced && !is_listing;
+        let is_list_failing = self.list_tries.values().any(|tries| *tries > 1);
+        let has_all = is_synced && !is_listing && !is_list_failing;
         let answers = self
             .silence(now)
             .is_some_and(|silence| silence < SILENCE_LIMIT);

@@ -28,7 +28,7 @@ use crate::model::{
     Advertisement, Block, Catalog, Check, NodeName, PluginRequest, RouteProbe, Slot, Snapshot,
     bounds, merge_ranges,
 };
-use crate::objects::{Collection, WatchEvent};
+use crate::objects::{Collection, Kind, WatchEvent};
 use crate::plan::{Changes, Plan, Role};
 use crate::policy::PodInputs;
 use crate::problem::Problem;
@@ -129,8 +129,12 @@ impl Node {
         let mut is_state_new = false;
         match event {
             Event::Watch(kind, event) => {
-                if !matches!(event, WatchEvent::ListStarted) {
-                    self.apiserver_health.answered(now);
+                self.apiserver_health.handle_watch(now, kind, &event);
+                if let WatchEvent::Applied(object) = &event
+                    && kind == Kind::MeshNode
+                    && object.name == self.setup.config.node.as_str()
+                {
+                    self.publisher.note_member_seen();
                 }
                 if matches!(event, WatchEvent::ListEnded) {
                     self.reported.remove(&Task::Watch(kind));
@@ -145,6 +149,7 @@ impl Node {
             Event::ApiserverAnswered(at) => self.apiserver_health.answered(at),
             Event::ApiserverFailed(failure) => self.apiserver_health.failed(now, failure),
             Event::KindRefused(kind, failure) => {
+                self.apiserver_health.forget_list(kind);
                 let problem = Problem::ExternalKindsMissing(failure);
                 self.reported.insert(Task::Watch(kind), problem);
             }
@@ -163,7 +168,7 @@ impl Node {
                 if !scan.gone.is_empty() {
                     self.view.mark_pods();
                 }
-                self.enforcement.forget_local(self.pods.update(scan));
+                self.enforcement.forget_local(self.pods.update(now, scan));
             }
             Event::HostChanged => {
                 self.enforcement.request();
@@ -310,6 +315,8 @@ impl Node {
         };
         let tries = self.down_peers.poll_tries(now, is_wanted);
         self.effects.extend(tries.into_iter().map(Effect::WakePeer));
+        self.view
+            .set_unreachable(self.down_peers.unreachable().cloned().collect());
     }
 
     /// A node without blocks cannot serve, and its kube-proxy may be waiting for the mesh.

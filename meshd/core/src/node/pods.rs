@@ -3,15 +3,20 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use crate::model::{Attachment, PortMapping, Ports, Protocol, Slot};
 use crate::plan::Plan;
 use crate::problem::{PortConflict, PortUse, Problem};
 
+/// A runtime that has removed a sandbox sends its DEL within this time.
+const DEL_TIME: Duration = Duration::from_secs(90);
+
 #[derive(Default)]
 pub struct PodTable {
     live: Arc<BTreeMap<Slot, Attachment>>,
     lost: Vec<Attachment>,
+    lost_since: BTreeMap<Slot, Instant>,
 }
 
 /// What the host's links and records say about the pods of a [`PodTable`].
@@ -30,7 +35,7 @@ impl PodTable {
         let live = live.into_iter().map(|pod| (pod.slot, pod)).collect();
         Self {
             live: Arc::new(live),
-            lost: Vec::new(),
+            ..Self::default()
         }
     }
 
@@ -48,6 +53,7 @@ impl PodTable {
             .lost
             .extract_if(.., |lost| lost.slot == pod.slot)
             .collect();
+        self.lost_since.remove(&pod.slot);
         Arc::make_mut(&mut self.live).insert(pod.slot, pod);
         replaced
     }
@@ -55,6 +61,7 @@ impl PodTable {
     /// Returns the pods that are gone and that the table did not know of as such.
     pub(super) fn update(
         &mut self,
+        now: Instant,
         PodScan {
             gone,
             lost,
@@ -69,7 +76,23 @@ impl PodTable {
         departed.retain(|pod| !self.live.contains_key(&pod.slot));
         self.lost = lost;
         self.lost.retain(|pod| !self.live.contains_key(&pod.slot));
+        let since = |slot| self.lost_since.get(&slot).copied().unwrap_or(now);
+        self.lost_since = self
+            .lost
+            .iter()
+            .map(|pod| (pod.slot, since(pod.slot)))
+            .collect();
         departed
+    }
+
+    /// Returns a problem for each pod that has lost its link, and has got neither a DEL nor another.
+    pub(super) fn problems(&self, now: Instant) -> impl Iterator<Item = Problem> {
+        let overdue = self.lost.iter().filter(move |lost| {
+            let since = self.lost_since.get(&lost.slot);
+            since.is_some_and(|since| now >= *since + DEL_TIME)
+                && self.live.values().all(|live| live.pod != lost.pod)
+        });
+        overdue.filter_map(|lost| lost.pod.clone().map(Problem::PodLinkGone))
     }
 
     /// Returns the host ports to put into force, and a problem for each that cannot be.

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use serde_json::Value;
 
-use super::fields::{items, parsed, port, set, take, text};
+use super::fields::{items, parsed, port, range, set, take, text};
 use super::object::{Kind, Object};
 use super::reflector::{Change, Collection};
 use crate::model::{
@@ -55,8 +55,7 @@ fn read_service(object: &Object) -> Option<Service> {
     let spec = &object.data["spec"];
     let ingress = items(&object.data["status"]["loadBalancer"]["ingress"]);
     let ingress = ingress.filter(|entry| entry["ipMode"] != "Proxy");
-    // Kubernetes allows spaces around these ranges.
-    let ranges = items(&spec["loadBalancerSourceRanges"]).flat_map(|one| text(one).trim().parse());
+    let ranges = items(&spec["loadBalancerSourceRanges"]).filter_map(range);
     let ports = items(&spec["ports"]).filter_map(|entry| {
         Some(ServicePort {
             name: text(&entry["name"]).into(),

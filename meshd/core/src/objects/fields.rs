@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::mem;
 use std::sync::Arc;
 
+use ipnetwork::IpNetwork;
 use serde_json::Value;
 
 pub fn items(list: &Value) -> impl Iterator<Item = &Value> {
@@ -16,6 +17,18 @@ pub(super) fn text(value: &Value) -> &str {
 
 pub(super) fn parsed<T: std::str::FromStr>(value: &Value) -> Option<T> {
     value.as_str()?.parse().ok()
+}
+
+/// Kubernetes allows spaces around some ranges, and leading zeros in their decimal numbers.
+pub(super) fn range(value: &Value) -> Option<IpNetwork> {
+    let (address, prefix) = text(value).trim().split_once('/')?;
+    let with_zeros = || {
+        let octets = address.split('.').map(|octet| octet.parse().ok());
+        let octets: [u8; 4] = octets.collect::<Option<Vec<_>>>()?.try_into().ok()?;
+        Some(octets.into())
+    };
+    let address = address.parse().ok().or_else(with_zeros)?;
+    IpNetwork::new(address, prefix.parse().ok()?).ok()
 }
 
 pub(super) fn port(value: &Value) -> Option<u16> {

@@ -1,9 +1,8 @@
 //! Reads a NetworkPolicy. A peer or a port that cannot be understood allows nothing.
 
-use ipnetwork::IpNetwork;
 use serde_json::Value;
 
-use super::fields::{items, parsed, port, text};
+use super::fields::{items, port, range, text};
 use super::object::Object;
 use crate::model::{Policy, PolicyPeer, PolicyRule, Port, Requirement, Selector};
 
@@ -78,11 +77,9 @@ pub(super) fn read_selector(value: &Value) -> Option<Selector> {
 fn read_peer(entry: &Value, namespace: &str) -> Option<PolicyPeer> {
     let pods = read_selector(&entry["podSelector"])?;
     if let Some(block) = entry.get("ipBlock") {
-        let except = items(&block["except"])
-            .map(parsed::<IpNetwork>)
-            .collect::<Option<_>>()?;
+        let except = items(&block["except"]).map(range).collect::<Option<_>>()?;
         Some(PolicyPeer::IpBlock {
-            cidr: parsed(&block["cidr"])?,
+            cidr: range(&block["cidr"])?,
             except,
         })
     } else if let Some(namespaces) = entry.get("namespaceSelector") {

@@ -76,3 +76,16 @@ fn a_heartbeat_changes_nothing_and_a_new_address_loses_its_seniority() {
     let nodes = &reflector.current().nodes;
     assert!(nodes["old"].addressed > nodes["young"].addressed);
 }
+
+#[test]
+fn a_range_is_read_as_kubernetes_reads_it() {
+    for (text, expected) in [
+        (" 192.168.010.0/024 ", Some("192.168.10.0/24")),
+        ("fd00::/064", Some("fd00::/64")),
+        ("192.168.256.0/24", None),
+        ("192.168.1/24", None),
+    ] {
+        let range = super::fields::range(&json!(text)).map(|range| range.to_string());
+        assert_eq!(range.as_deref(), expected, "{text}");
+    }
+}

@@ -127,6 +127,7 @@ pub enum Problem {
     },
     NotReady,
     PodsNeedRestart(Vec<PodName>),
+    PodLinkGone(PodName),
 
     // The host.
     FirewallClosed {

@@ -268,6 +268,12 @@ impl Problem {
                 let fix = "Delete each with `kubectl delete pod`, so that it is made again.";
                 Finding::new("PodsNeedRestart", what, fix)
             }
+            Self::PodLinkGone(pod) => Finding::new(
+                "PodLinkGone",
+                format!("The pod {pod} has no network, because another program deleted its link."),
+                "Delete it with `kubectl delete pod`, so that it is made again. If it is gone \
+                 already, delete the file in /run/meshd/pods that names it.",
+            ),
 
             Self::FirewallClosed { error, port } => Finding::new(
                 "FirewallClosed",

@@ -51,7 +51,10 @@ impl ClaimWriter {
             self.not_before = None;
         }
         let candidate = match self.unseen {
-            Some(claim) => Some(claim.block).filter(|_| self.not_before.is_none_or(|at| at <= now)),
+            Some(claim) => self
+                .not_before
+                .is_none_or(|at| at <= now)
+                .then_some(claim.block),
             None => self.choose(now, missing.first()),
         };
         if !self.throttle.start(now, candidate.is_some()) {

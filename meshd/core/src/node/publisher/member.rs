@@ -1,5 +1,6 @@
 //! Keeps this node's MeshNode up to date, and notices a second machine that writes it too.
 
+use std::mem;
 use std::time::{Duration, Instant};
 
 use super::throttle::Throttle;
@@ -21,14 +22,19 @@ pub(super) struct MemberWriter {
     pub(super) throttle: Throttle,
     settled: Instant,
     last: Option<Written>,
+    /// A write with a new key has got no answer, and may have been stored.
+    is_key_in_doubt: bool,
     restart_paths_at: Option<Instant>,
 }
 
 struct Written {
     member: Member,
     at: Instant,
-    /// How often in a row this content had to be put back.
+    /// How often in a row this content had to be written again.
     repeats: u32,
+    /// How many of those times the watch had brought something else, and was not just silent.
+    overwrites: u32,
+    is_seen_since: bool,
     has_new_key: bool,
     awaits_echo: bool,
 }
@@ -39,6 +45,7 @@ impl MemberWriter {
             throttle: Throttle::default(),
             settled: now + SETTLING_TIME,
             last: None,
+            is_key_in_doubt: false,
             restart_paths_at: None,
         }
     }
@@ -50,6 +57,12 @@ impl MemberWriter {
         published: Option<&Member>,
     ) -> Option<Member> {
         self.look_for_echo(now, published);
+        let both = wanted.as_ref().zip(published);
+        if both.is_some_and(|(wanted, published)| wanted.public_key == published.public_key)
+            && mem::take(&mut self.is_key_in_doubt)
+        {
+            self.restart_paths_at = Some(now + SPREAD_TIME);
+        }
         let wanted = wanted.map(|wanted| self.with_earlier_relays(now, wanted, published));
         let wanted = wanted.filter(|wanted| Some(wanted) != published);
         let is_waiting = self.last.as_ref().is_some_and(|last| {
@@ -64,7 +77,9 @@ impl MemberWriter {
         self.last = Some(Written {
             member: member.clone(),
             at: now,
-            repeats: repeated.map_or(0, |last| last.repeats + 1),
+            repeats: repeated.as_ref().map_or(0, |last| last.repeats + 1),
+            overwrites: repeated.map_or(0, |last| last.overwrites + u32::from(last.is_seen_since)),
+            is_seen_since: false,
             has_new_key: published.is_none_or(|old| old.public_key != member.public_key),
             awaits_echo: true,
         });
@@ -73,8 +88,13 @@ impl MemberWriter {
 
     pub(super) fn finish(&mut self, now: Instant, result: &Result<bool, String>) {
         self.throttle.finish(now, result);
-        if result.is_err() {
-            self.last = None;
+        let failed = self.last.take_if(|_| result.is_err());
+        self.is_key_in_doubt = failed.is_some_and(|last| last.has_new_key);
+    }
+
+    pub(super) fn note_seen(&mut self) {
+        if let Some(last) = &mut self.last {
+            last.is_seen_since = true;
         }
     }
 
@@ -113,7 +133,7 @@ impl MemberWriter {
 
     pub(super) fn has_second_writer(&self, now: Instant) -> bool {
         let last = self.last.as_ref();
-        last.is_some_and(|last| last.repeats >= CLONE_EVIDENCE && now < last.forgotten_at())
+        last.is_some_and(|last| last.overwrites >= CLONE_EVIDENCE && now < last.forgotten_at())
     }
 
     pub(super) fn timeouts(&self) -> impl Iterator<Item = Instant> {

@@ -132,6 +132,11 @@ impl Publisher {
         }
     }
 
+    /// The watch has brought this node's MeshNode.
+    pub(in crate::node) fn note_member_seen(&mut self) {
+        self.member.note_seen();
+    }
+
     pub(in crate::node) fn has_key_spread(&mut self, now: Instant) -> bool {
         self.member.has_key_spread(now)
     }

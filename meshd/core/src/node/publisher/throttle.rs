@@ -16,7 +16,7 @@ impl Throttle {
     /// Says whether a write may start now. `is_wanted` says whether there is anything to write.
     pub(super) fn start(&mut self, now: Instant, is_wanted: bool) -> bool {
         self.not_before.take_if(|at| *at <= now);
-        if !is_wanted {
+        if !is_wanted && !self.is_busy {
             self.failure = None;
         }
         let starts = is_wanted && !self.is_busy && self.not_before.is_none();

@@ -35,6 +35,7 @@ pub(super) struct Harness {
     pub(super) watches_services: bool,
     pub(super) saved_services: Vec<Medium>,
     pub(super) wakes: usize,
+    pub(super) path_restarts: usize,
     replies: Vec<PluginReply>,
     is_round_open: bool,
 }
@@ -105,6 +106,7 @@ impl Harness {
             watches_services: false,
             saved_services: Vec::new(),
             wakes: 0,
+            path_restarts: 0,
             replies: Vec::new(),
             is_round_open: false,
         };
@@ -241,6 +243,7 @@ impl Harness {
             Effect::CheckRoutes(probes) => self.route_checks.push(probes),
             Effect::WatchWorkloads(watches) => self.watches_workloads = watches,
             Effect::WatchServices(watches) => self.watches_services = watches,
+            Effect::RestartPaths => self.path_restarts += 1,
             Effect::WakePeer(_) => self.wakes += 1,
             Effect::SaveServices(medium, _) => {
                 self.saved_services.push(medium);

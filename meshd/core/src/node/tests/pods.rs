@@ -4,6 +4,7 @@ use super::harness::{Harness, blocks};
 use crate::desired::Part;
 use crate::model::{Attachment, Check, PluginRequest, PortMapping, Protocol, Slot, Verdict};
 use crate::node::{Event, PodScan, Restored, State};
+use crate::objects::{Kind, WatchEvent};
 use crate::testing::{attachment, parse};
 
 fn prepare() -> PluginRequest {
@@ -145,7 +146,7 @@ fn a_host_port_that_the_node_needs_is_refused() {
 }
 
 #[test]
-fn a_lost_pod_keeps_its_slot_until_its_del() {
+fn a_lost_pod_keeps_its_slot_and_is_reported_until_its_del() {
     let mut harness = Harness::synced();
     let pod = attachment(7, 20, "x", "a");
     harness.attach(pod.clone());
@@ -156,8 +157,12 @@ fn a_lost_pod_keeps_its_slot_until_its_del() {
     };
     harness.send(Event::Pods(scan));
     assert_eq!(harness.ask(prepare()), Some(Ok(vec![Slot(7)])));
+    assert!(!harness.has_problem("PodLinkGone"));
+    harness.wait(90);
+    assert!(harness.has_problem("PodLinkGone"));
     harness.send(Event::Pods(PodScan::default()));
     assert_eq!(harness.ask(prepare()), Some(Ok(Vec::new())));
+    assert!(!harness.has_problem("PodLinkGone"));
 }
 
 #[test]
@@ -247,6 +252,19 @@ fn the_apiservers_silence_removes_nothing() {
     harness.wait(3600);
     assert!(harness.rounds.iter().all(|round| round.desired == desired));
     assert!(harness.has_problem("ApiserverUnreachable") && harness.writes.is_empty());
+}
+
+#[test]
+fn a_kind_that_can_no_longer_be_listed_is_reported_while_others_answer() {
+    let mut harness = Harness::synced();
+    for _ in 0..2 {
+        harness.send(Event::Watch(Kind::NetworkPolicy, WatchEvent::ListStarted));
+        harness.send(Event::ApiserverFailed("forbidden".into()));
+    }
+    harness.send(Event::ApiserverAnswered(harness.now));
+    assert!(harness.has_problem("ApiserverUnreachable"));
+    harness.end_lists(&[Kind::NetworkPolicy]);
+    assert!(!harness.has_problem("ApiserverUnreachable"));
 }
 
 #[test]

@@ -114,7 +114,7 @@ fn a_won_claim_stays_the_only_one_while_the_watch_is_silent() {
     harness.answer = |write| Ok(write.kind() != WriteKind::Claim);
     harness.wait(150);
     let tried = claims(&harness);
-    assert_eq!(tried[1..], [tried[1]; 2]);
+    assert!(tried[1..] == [tried[1]; 2], "{} claims", tried.len());
 }
 
 #[test]
@@ -176,6 +176,30 @@ fn a_clone_is_reported_and_not_fought_at_full_speed() {
     assert!(count(&harness, WriteKind::Member) <= 6);
     harness.wait(120);
     assert!(!harness.has_problem("NodeCloned"));
+}
+
+#[test]
+fn a_silent_watch_is_not_taken_for_a_clone() {
+    let mut harness = Harness::with_cidrs(&[]);
+    harness.is_watch_silent = true;
+    harness.apply(Kind::MeshBlock, claim(parse("10.244.7.0/24"), "n1"));
+    harness.wait(60);
+    assert!((4..=6).contains(&count(&harness, WriteKind::Member)));
+    assert!(!harness.has_problem("NodeCloned"));
+}
+
+#[test]
+fn paths_restart_when_a_key_appears_whose_write_got_no_answer() {
+    let mut harness = Harness::with_cidrs(&[]);
+    harness.answer = |_| Err("the apiserver does not answer".into());
+    harness.apply(Kind::MeshBlock, claim(parse("10.244.7.0/24"), "n1"));
+    let member = harness.writes.iter().find_map(|write| match write {
+        Write::Member(member) => Some(json!({ "spec": member })),
+        _ => None,
+    });
+    harness.apply(Kind::MeshNode, object("", "n1", member.unwrap()));
+    harness.wait(1);
+    assert_eq!(harness.path_restarts, 1);
 }
 
 #[test]
