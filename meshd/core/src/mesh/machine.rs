@@ -120,6 +120,9 @@ impl Mesh {
         for (name, plan) in &peers {
             self.set_peer(now, name, plan.clone(), &mut change);
         }
+        if self.has_peer_down {
+            self.look_for_down_peers();
+        }
         self.tell_tunnel(change);
         self.effects
             .push_back(MeshEffect::AcceptStreams(role.relay || role.apiserver));
@@ -199,6 +202,13 @@ impl Mesh {
     fn set_names(&mut self) {
         if mem::replace(&mut self.names, self.peers.dns_names()) != self.names {
             self.resolved.retain(|name, _| self.names.contains(name));
+            self.ask_for_lookups();
+        }
+    }
+
+    fn look_for_down_peers(&mut self) {
+        let has_peer_down = self.paths.awake().any(|peer| self.paths.is_down(peer));
+        if mem::replace(&mut self.has_peer_down, has_peer_down) != has_peer_down {
             self.ask_for_lookups();
         }
     }
@@ -339,10 +349,7 @@ impl Mesh {
             }
             Action::Close(via) => MeshEffect::CloseStream(via),
             Action::Health(peer) => {
-                let has_peer_down = self.paths.awake().any(|peer| self.paths.is_down(peer));
-                if mem::replace(&mut self.has_peer_down, has_peer_down) != has_peer_down {
-                    self.ask_for_lookups();
-                }
+                self.look_for_down_peers();
                 let Some(name) = self.peers.name(peer) else {
                     return;
                 };

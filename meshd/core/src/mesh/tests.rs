@@ -94,6 +94,27 @@ fn a_name_is_looked_up_and_its_address_is_dialled() {
 }
 
 #[test]
+fn lookups_slow_down_again_when_the_peer_that_is_down_is_deleted() {
+    let mut now = start_time();
+    let mut cluster = Cluster::new();
+    let mut mesh = mesh(now, Hints::new());
+    update(&mut mesh, now, &cluster, &["n2"]);
+    let lookups = |is_urgent| MeshEffect::Resolve {
+        names: Default::default(),
+        is_urgent,
+    };
+    mesh.wake(now, &"n2".into());
+    let becomes_urgent = (0..100).any(|_| {
+        now += Duration::from_millis(100);
+        mesh.handle_timeout(now);
+        Vec::from_iter(std::iter::from_fn(|| mesh.poll_effect(now))).contains(&lookups(true))
+    });
+    assert!(becomes_urgent);
+    cluster.snapshot.nodes.remove("n2");
+    assert!(update(&mut mesh, now, &cluster, &["n2"]).contains(&lookups(false)));
+}
+
+#[test]
 fn a_restarted_daemon_calls_on_the_peers_that_were_in_use() {
     let now = start_time();
     let last_seen = Via::Udp(parse("203.0.113.9:4000"));

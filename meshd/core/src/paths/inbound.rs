@@ -211,11 +211,18 @@ impl Peer {
         if self.selected.is_none_or(|selected| selected == path.via) {
             self.round_trip = path.round_trip.unwrap_or_default();
         }
-        if let (Via::Udp(_), Arrival::From(address)) = (path.via, arrival) {
+        if let (Via::Udp(to), Arrival::From(address)) = (path.via, arrival) {
             let before = cx.nat.public();
             let now = cx.now();
-            cx.nat
-                .observed(address, self.id, &cx.persistent_links, &cx.site, now);
+            // A peer that is reached both on the LAN and by its public address sees two sources.
+            let is_spare = matches!(
+                self.selected,
+                Some(Via::Udp(selected)) if selected != to && selected.is_ipv4() == to.is_ipv4()
+            );
+            if !is_spare {
+                cx.nat
+                    .observed(address, self.id, &cx.persistent_links, &cx.site, now);
+            }
             let moved = before.is_some_and(|before| before.ip() != address.ip());
             if let Some((_, quiet)) = self.keepalive_probe.take_if(|(sent, _)| *sent == probe)
                 && first_try

@@ -35,6 +35,7 @@ enum Stage {
     },
     Searching {
         best: u16,
+        /// When the last round was sent. A pause in the traffic also pauses the search.
         since: Instant,
         rounds: u32,
     },
@@ -109,11 +110,12 @@ impl Mtu {
             return Vec::new();
         };
         if *rounds < SEARCH_ROUNDS && *best < largest {
-            if clock.reached(*since + probe_timeout / 2 * *rounds) {
+            if *rounds == 0 || clock.reached(*since + probe_timeout / 2) {
                 *rounds += 1;
+                *since = now;
                 return sizes.filter(|size| size > best).collect();
             }
-        } else if clock.reached(*since + probe_timeout * 2) {
+        } else if clock.reached(*since + probe_timeout) {
             // If no size was acknowledged, the path is down, which says nothing of its MTU.
             if *best > 0 {
                 self.current = *best;
@@ -138,5 +140,33 @@ impl Mtu {
             _ => return,
         }
         self.current = self.current.max(acknowledged);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{parse, start_time};
+
+    #[test]
+    fn a_search_that_was_paused_waits_for_its_last_probes() {
+        let start = start_time();
+        let mut mtu = Mtu::default();
+        let poll = |mtu: &mut Mtu, seconds| {
+            let clock = Clock::new(start + Duration::from_secs(seconds));
+            mtu.poll(
+                parse("192.0.2.1:1"),
+                Duration::from_secs(1),
+                true,
+                1420,
+                &clock,
+            )
+        };
+        poll(&mut mtu, 0);
+        poll(&mut mtu, 1);
+        let sizes = poll(&mut mtu, 60);
+        while !poll(&mut mtu, 60).is_empty() {}
+        mtu.acknowledged(sizes[1], start + Duration::from_secs(60));
+        assert_eq!(mtu.current, sizes[1]);
     }
 }

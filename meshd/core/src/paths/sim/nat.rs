@@ -70,6 +70,8 @@ pub(super) struct Site {
     pub(super) udp_blocked: bool,
     /// Only the apiserver's port is open.
     pub(super) firewalled: bool,
+    /// Its own hosts can reach its public address.
+    pub(super) hairpins: bool,
     pub(super) mtu: u16,
 }
 
@@ -97,6 +99,7 @@ impl Site {
             duplicates_after: None,
             udp_blocked: kind == Kind::UdpBlocked,
             firewalled: false,
+            hairpins: false,
             mtu: 1500,
         }
     }

@@ -197,7 +197,7 @@ impl Network {
             .sites
             .iter()
             .position(|far| far.public == packet.to.ip())
-            .filter(|far| *far != site)?;
+            .filter(|far| *far != site || self.sites[site].hairpins)?;
         // Jitter of a tenth reorders packets that are sent close together.
         let jitter = 0.9 + self.rng.f64() / 10.0;
         let delay = (self.sites[site].delay + self.sites[far].delay).mul_f64(jitter);

@@ -130,6 +130,30 @@ fn nodes_behind_one_router_use_the_lan() {
 }
 
 #[test]
+fn a_relay_with_two_live_paths_does_not_make_the_public_address_flap() {
+    for seed in 0..10 {
+        let mut world = World::new(seed);
+        world.add(Kind::OneToOne, true);
+        let site = world.network.hosts[RELAY].site;
+        world.network.sites[site].hairpins = true;
+        let node = world.add_to(site, false);
+        world.run_for(secs(5.0));
+        let before = world.nodes[node].paths.public_endpoint();
+        world.act(node, |node, now| {
+            node.paths.probe_all(now, peer_id(RELAY));
+        });
+        for _ in 0..3000 {
+            world.run_for(secs(0.001));
+            assert_eq!(
+                world.nodes[node].paths.public_endpoint(),
+                before,
+                "seed {seed}"
+            );
+        }
+    }
+}
+
+#[test]
 fn a_dead_path_is_left_within_three_seconds_and_taken_again_when_it_is_back() {
     for seed in 0..200 {
         let (mut world, a, b) = pair(seed, [Kind::Restricted, Kind::Unfiltered]);

@@ -142,7 +142,7 @@ impl World {
     }
 
     /// Applies `change` to a node, and carries out all that follows from it at this instant.
-    fn act(&mut self, index: usize, change: impl FnOnce(&mut Node, Instant)) {
+    pub(super) fn act(&mut self, index: usize, change: impl FnOnce(&mut Node, Instant)) {
         let node = &mut self.nodes[index];
         let before = Published::by(node);
         change(node, self.now);
