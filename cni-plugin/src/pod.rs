@@ -1,5 +1,6 @@
 //! The CNI verbs for a pod's interface.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
@@ -71,6 +72,12 @@ pub(crate) fn add(config: &Config) -> Result<Added, Error> {
             sandbox.within(|| {
                 offloads::segment_all_but_tcp(&id.ifname).step("set the link's offloads")
             })?;
+        }
+        if blocks.iter().any(|block| block.cidr().is_ipv6()) {
+            // Docker turns IPv6 off in a new sandbox. If this fails and matters, adding the address
+            // fails too.
+            let setting = format!("/proc/sys/net/ipv6/conf/{}/disable_ipv6", id.ifname);
+            let _ = sandbox.within(|| Ok(fs::write(setting, "0")))?;
         }
         inside.set_up(index)?;
         for block in &blocks {

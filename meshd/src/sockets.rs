@@ -11,7 +11,7 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
 use meshd_core::model::{BYPASS_MARK, INTERFACE};
 
-use crate::host::route_lookup::underlay_link;
+use crate::host::underlay::underlay_link;
 
 /// With these, a connection whose other end has vanished fails within 35 s.
 const KEEPALIVE_IDLE: Duration = Duration::from_secs(20);

@@ -151,8 +151,7 @@ impl Enforcer {
             Part::Listeners,
             self.reconcilers
                 .listeners
-                .reconcile(desired.blocks(), *verify)
-                .await,
+                .reconcile(desired.blocks(), *verify),
         );
         round.note(
             Part::Listeners,

@@ -1,5 +1,7 @@
 //! Keeps the Unix socket, and the servers on the overlay addresses.
 
+use std::collections::BTreeMap;
+use std::mem;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -22,8 +24,7 @@ pub(super) struct Listeners {
     metrics_port: u16,
     /// Here the VIP leads to the apiserver by way of an HTTP proxy.
     proxy_port: Option<u16>,
-    served_blocks: Vec<Block>,
-    http_servers: JoinSet<()>,
+    http_servers: BTreeMap<SocketAddr, JoinSet<()>>,
 }
 
 impl Listeners {
@@ -41,45 +42,52 @@ impl Listeners {
             socket_server,
             metrics_port,
             proxy_port,
-            served_blocks: Vec::new(),
-            http_servers: JoinSet::new(),
+            http_servers: BTreeMap::new(),
         })
     }
 
-    pub(super) async fn reconcile(&mut self, blocks: &[Block], verify: bool) -> anyhow::Result<()> {
-        let served = self.serve_http(blocks).await;
+    pub(super) fn reconcile(&mut self, blocks: &[Block], verify: bool) -> anyhow::Result<()> {
+        let served = self.serve_http(blocks);
         if verify && !self.socket_file.is_intact() {
             (self.socket_file, self.socket_server) = serve_socket(&self.run_dir, &self.backend)?;
         }
         served
     }
 
-    async fn serve_http(&mut self, blocks: &[Block]) -> anyhow::Result<()> {
-        if self.served_blocks != blocks {
-            self.served_blocks.clear();
-            self.http_servers.shutdown().await;
-            for block in blocks {
-                let listener = api::http::bind((block.overlay(), self.metrics_port).into())?;
-                self.http_servers
-                    .spawn(api::http::serve(listener, self.backend.clone()));
-                if let Some(port) = self.proxy_port {
-                    self.serve_proxy((block.overlay(), port).into())?;
+    /// A port that is taken holds up no other.
+    fn serve_http(&mut self, blocks: &[Block]) -> anyhow::Result<()> {
+        let mut earlier = mem::take(&mut self.http_servers);
+        let mut outcome = Ok(());
+        for block in blocks {
+            for port in [self.metrics_port].into_iter().chain(self.proxy_port) {
+                let address = (block.overlay(), port).into();
+                match earlier
+                    .remove(&address)
+                    .map_or_else(|| self.serve(address), Ok)
+                {
+                    Ok(server) => drop(self.http_servers.insert(address, server)),
+                    Err(error) => outcome = Err(error),
                 }
             }
-            self.served_blocks = blocks.into();
         }
-        Ok(())
+        outcome
     }
 
-    fn serve_proxy(&mut self, address: SocketAddr) -> anyhow::Result<()> {
-        let listener = sockets::listen_freebind(address);
-        let listener = listener.with_context(|| format!("cannot listen on {address}"))?;
-        let dialer = self.backend.cluster.dialer.clone();
-        self.http_servers.spawn(forward::serve(listener, move || {
-            let dialer = dialer.clone();
-            async move { dialer.connect_by_proxy().await }
-        }));
-        Ok(())
+    fn serve(&self, address: SocketAddr) -> anyhow::Result<JoinSet<()>> {
+        let mut server = JoinSet::new();
+        if address.port() == self.metrics_port {
+            let listener = api::http::bind(address)?;
+            server.spawn(api::http::serve(listener, self.backend.clone()));
+        } else {
+            let listener = sockets::listen_freebind(address);
+            let listener = listener.with_context(|| format!("cannot listen on {address}"))?;
+            let dialer = self.backend.cluster.dialer.clone();
+            server.spawn(forward::serve(listener, move || {
+                let dialer = dialer.clone();
+                async move { dialer.connect_by_proxy().await }
+            }));
+        }
+        Ok(server)
     }
 }
 

@@ -30,6 +30,7 @@ mod routes;
 pub(crate) mod routing_rule;
 mod sysctl;
 mod sysctl_files;
+pub(crate) mod underlay;
 mod wanted_routes;
 mod watch;
 

@@ -203,13 +203,13 @@ pub(crate) async fn delete_links(netlink: &Handle) -> anyhow::Result<()> {
             .filter(|link| link.name().to_str().is_ok_and(is_ours));
         ours.map(|link| link.index()).collect()
     };
+    let mut outcome = Ok(());
     for index in indexes {
-        netlink
-            .link()
-            .del_ifindex(index)
-            .execute()
-            .await
-            .context("cannot delete a link")?;
+        let deleted = netlink.link().del_ifindex(index).execute().await;
+        // A pod may have ended meanwhile.
+        if deleted.is_err() && !matches!(dump::link(index), Ok(None)) {
+            outcome = deleted.context("cannot delete a link");
+        }
     }
-    Ok(())
+    outcome
 }

@@ -1,13 +1,11 @@
 //! Asks the kernel where it routes a packet, and which of other programs' rules have a say in that.
 
-use std::cmp::Reverse;
-use std::ffi::CString;
 use std::io;
 use std::net::IpAddr;
 
 use ipnetwork::IpNetwork;
 use meshd_cni::netlink::Netlink;
-use meshd_core::model::{BYPASS_MARK, INTERFACE, Obstacle, ROUTE_PROTOCOL};
+use meshd_core::model::{INTERFACE, Obstacle};
 use nix::net::if_::{if_indextoname, if_nametoindex};
 use rtnetlink::packet_route::AddressFamily;
 use rtnetlink::packet_route::RouteNetlinkMessage as Message;
@@ -16,7 +14,6 @@ use rtnetlink::packet_route::route::{RouteAttribute, RouteFlags, RouteMessage};
 use super::dump;
 use super::route::{LOCAL_TABLE, MAIN_TABLE, Route};
 use super::routing_rule::{Action, RoutingRule, is_ours};
-use super::wanted_routes::NODE_METRIC;
 
 /// Returns what keeps a packet with this mark from `mesh0`, if routing does. `pod` is the source of
 /// one that is forwarded.
@@ -52,44 +49,8 @@ pub(crate) fn obstacle(pod: Option<IpAddr>, to: IpAddr, mark: u32) -> io::Result
     }))
 }
 
-/// Returns the link that meshd's own sockets must be bound to, if a plain route of meshd's would
-/// otherwise take their packets for this address. Without policy routing, no mark can pass that by.
-pub(crate) fn underlay_link(to: IpAddr) -> io::Result<Option<CString>> {
-    let mesh = if_nametoindex(INTERFACE).ok();
-    let found = look_up(None, to, BYPASS_MARK)?;
-    if !found.is_some_and(|route| route.is_local() || (mesh.is_some() && route.link() == mesh)) {
-        return Ok(None);
-    }
-    let mut routes = dump::routes(|route| route.destination.contains(to))?;
-    if !routes
-        .iter()
-        .any(|route| route.protocol == ROUTE_PROTOCOL && route.metric == NODE_METRIC)
-    {
-        return Ok(None);
-    }
-    routes.retain(|route| route.protocol != ROUTE_PROTOCOL && route.table == MAIN_TABLE);
-    let best = routes
-        .iter()
-        .max_by_key(|route| (route.destination.prefix(), Reverse(route.metric)));
-    let link = best
-        .and_then(Route::link)
-        .ok_or(io::ErrorKind::NetworkUnreachable)?;
-    Ok(Some(if_indextoname(link)?))
-}
-
-/// Returns the IPv4 router that the main table sends the internet's traffic to.
-pub(crate) fn default_gateway() -> io::Result<Option<IpAddr>> {
-    let routes = dump::routes(|route| {
-        route.table == MAIN_TABLE && route.destination.prefix() == 0 && route.destination.is_ipv4()
-    })?;
-    Ok(routes
-        .iter()
-        .min_by_key(|route| route.metric)
-        .and_then(|route| route.gateway))
-}
-
 /// Returns `None` if routing refuses the packet.
-fn look_up(pod: Option<IpAddr>, to: IpAddr, mark: u32) -> io::Result<Option<Route>> {
+pub(super) fn look_up(pod: Option<IpAddr>, to: IpAddr, mark: u32) -> io::Result<Option<Route>> {
     let mut request = RouteMessage::default();
     let length = IpNetwork::from(to).prefix();
     request.header.address_family = if to.is_ipv4() {

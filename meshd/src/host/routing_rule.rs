@@ -3,8 +3,8 @@
 use ipnetwork::IpNetwork;
 pub(crate) use meshd_core::rule_order::FIRST_PRIORITY;
 use meshd_core::rule_order::LAST_PRIORITY;
+use rtnetlink::packet_route::AddressFamily;
 use rtnetlink::packet_route::rule::{RuleAction, RuleAttribute, RuleMessage, RulePortRange};
-use rtnetlink::packet_route::{AddressFamily, IpProtocol};
 
 /// This table routes everything into `mesh0`.
 pub(crate) const STEER_TABLE: u32 = 51830;
@@ -30,6 +30,7 @@ pub(crate) struct RoutingRule {
     pub(crate) to: Option<IpNetwork>,
     pub(crate) link_in: Option<String>,
     pub(crate) link_out: Option<String>,
+    /// This is only read. It tells a rule of release 0.1.0 from one that is wanted.
     pub(crate) tcp_port: Option<u16>,
     pub(crate) has_source_port: bool,
     /// The packet's mark must have the same bits under `mask` as this.
@@ -141,7 +142,6 @@ impl RoutingRule {
         header.dst_len = self.to.map_or(0, |range| range.prefix());
         header.table = 0;
         header.action = action;
-        let one_port = |port| RuleAttribute::DestinationPortRange(RulePortRange::new(port, port));
         // The kernel takes no wider range than this.
         let any_port = RuleAttribute::SourcePortRange(RulePortRange::new(1, 65534));
         let optional = [
@@ -150,9 +150,6 @@ impl RoutingRule {
             self.to.map(|range| RuleAttribute::Destination(range.ip())),
             self.link_in.map(RuleAttribute::IifName),
             self.link_out.map(RuleAttribute::OifName),
-            self.tcp_port
-                .map(|_| RuleAttribute::IpProtocol(IpProtocol::Tcp)),
-            self.tcp_port.map(one_port),
             self.has_source_port.then_some(any_port),
             self.suppress_prefixlen
                 .map(RuleAttribute::SuppressPrefixLen),

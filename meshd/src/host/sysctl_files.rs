@@ -102,10 +102,10 @@ impl SysctlFiles {
 
     /// Sets the host's own sysctls back to what they were.
     pub(super) fn restore(&mut self) -> anyhow::Result<()> {
-        self.earlier
-            .clone()
-            .iter()
-            .rev()
-            .try_for_each(|(name, value)| self.set(name, value))
+        let mut outcome = Ok(());
+        for (name, value) in self.earlier.clone().iter().rev() {
+            outcome = outcome.and(self.set(name, value));
+        }
+        outcome
     }
 }

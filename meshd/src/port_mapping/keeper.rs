@@ -11,7 +11,7 @@ use tokio::time::{sleep, timeout};
 
 use super::lease::{Lease, Request};
 use crate::files;
-use crate::host::route_lookup::default_gateway;
+use crate::host::underlay::default_gateway;
 use crate::sockets::routed_source;
 
 const RECORD_FILE: &str = "port-mapping.json";

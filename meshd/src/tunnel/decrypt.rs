@@ -10,7 +10,7 @@ use super::drops::DropReason;
 use super::fragment;
 use super::lane::Lane;
 use super::members::Member;
-use super::rate_limit::Origin;
+use super::origin::Origin;
 use crate::packet::batch::PacketBatch;
 use crate::packet::ecn::Ecn;
 use crate::packet::ip::{CONTROL, IpPacket, RELAYED};

@@ -15,7 +15,8 @@ use super::affinity::{index_of, lane_of_index};
 use super::drops::DropReason;
 use super::lane::{Lane, Session};
 use super::members::Member;
-use super::rate_limit::{HandshakeLimiter, Origin};
+use super::origin::Origin;
+use super::rate_limit::HandshakeLimiter;
 use super::send::Sender;
 use meshd_core::model::tunnel_limits::{OVERDUE_REKEY, REVERSE_INITIATION_SPACING};
 

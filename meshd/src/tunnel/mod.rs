@@ -26,6 +26,7 @@ mod handshake;
 mod lane;
 mod members;
 mod offload_state;
+mod origin;
 mod outbound;
 mod peer;
 mod pipeline;

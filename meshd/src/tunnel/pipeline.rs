@@ -12,7 +12,7 @@ use super::device::Queue;
 use super::exits::TunnelExits;
 use super::handshake::{Handshakes, Target};
 use super::members::{Member, Members};
-use super::rate_limit::Origin;
+use super::origin::Origin;
 use super::receive::{ReceiveBuffers, Receiver};
 use super::send::Sender;
 use super::send_queue::SendQueue;

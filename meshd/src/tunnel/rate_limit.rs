@@ -10,7 +10,7 @@ use boringtun::x25519::PublicKey;
 
 use meshd_core::model::Via;
 
-use crate::packet::ecn::Ecn;
+use super::origin::Origin;
 
 /// Above this many handshakes a second on UDP, senders must prove their address with a cookie.
 const COOKIE_THRESHOLD: u64 = 200;
@@ -18,26 +18,6 @@ const COOKIE_THRESHOLD: u64 = 200;
 /// because many nodes can share one NAT.
 const BUDGET: u32 = 64;
 const BUCKETS: usize = 512;
-
-/// Where a datagram came from.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Origin {
-    pub(super) via: Via,
-    /// The sender's overlay address, if a relay has checked it.
-    pub(super) sender: Option<IpAddr>,
-    /// The ECN field of the header around it.
-    pub(super) ecn: Ecn,
-}
-
-impl From<Via> for Origin {
-    fn from(via: Via) -> Self {
-        Self {
-            via,
-            sender: None,
-            ecn: Ecn::NotCapable,
-        }
-    }
-}
 
 pub(super) struct HandshakeLimiter {
     cookies: RateLimiter,

@@ -19,7 +19,7 @@ use super::drops::DropReason;
 use super::exits::TunnelExits;
 use super::handshake::{Handshakes, Target};
 use super::members::Member;
-use super::rate_limit::Origin;
+use super::origin::Origin;
 use super::send::Sender;
 use crate::packet::batch::PacketBatch;
 use crate::packet::ecn::Ecn;

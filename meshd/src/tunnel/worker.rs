@@ -7,8 +7,8 @@ use std::sync::Arc;
 use meshd_core::model::Via;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
+use super::origin::Origin;
 use super::pipeline::{Pipeline, Resources};
-use super::rate_limit::Origin;
 use super::udp::ReceiveBatch;
 use crate::switch::Forwarder;
 use nix::sys::epoll::Epoll;

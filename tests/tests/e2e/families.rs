@@ -27,6 +27,12 @@ fn dual_stack_pods_use_both_families_and_are_masqueraded_in_both() -> Result<()>
             .to_string(),
         "2001:db8:2::10"
     );
+
+    // Docker makes its sandboxes like this.
+    let cni = meshd_lab::Cni::new(&a)?;
+    cni.sandbox("docker")?;
+    a.sh("ip netns exec docker sh -c 'echo 1 >/proc/sys/net/ipv6/conf/all/disable_ipv6'")?;
+    assert!(cni.call("ADD", "docker")?["ips"][1].is_object());
     Ok(())
 }
 

@@ -16,6 +16,5 @@ mod tracker;
 mod types;
 
 pub use host_routes::{HostRoutes, host_routes};
-pub use shares::CONNECTION_LIMIT;
 pub use tracker::Tracker;
 pub use types::{Forward, HostStack, Kind, Rejection, Side, Tuple};

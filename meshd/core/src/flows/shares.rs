@@ -8,7 +8,7 @@ use std::net::IpAddr;
 
 use crate::model::{MASQUERADE_PORTS, Slot};
 
-pub const CONNECTION_LIMIT: usize = 128 * 1024;
+pub(super) const CONNECTION_LIMIT: usize = 128 * 1024;
 /// An owner pays for each sweep of the table, after its first, with this many new connections.
 const SWEEP_PRICE: usize = 1024;
 

@@ -6,9 +6,8 @@ use std::time::{Duration, Instant};
 use serde_json::json;
 
 use super::Rejection::{ConnectionLimit, NotForwarded, Overheard, Policy, Refused};
-use super::{
-    CONNECTION_LIMIT, Forward, HostStack, Kind, Rejection, Side, Tracker, Tuple, host_routes,
-};
+use super::shares::CONNECTION_LIMIT;
+use super::{Forward, HostStack, Kind, Rejection, Side, Tracker, Tuple, host_routes};
 use crate::desired::{Cleanup, Desired};
 use crate::model::{Check, Direction, MASQUERADE_PORTS, Protocol, Slot, Verdict};
 use crate::policy::{IsolatedPod, Rules};

@@ -88,7 +88,13 @@ fn firewalld_problem(
         return Ok(None);
     }
     let mut ports: BTreeSet<_> = wanted.iter().filter_map(|rule| rule.port).collect();
-    ports.retain(|(_, port)| !rules.iter().any(|rule| rule.ports.contains(port)));
+    ports.retain(|(protocol, port)| {
+        let mut naming = rules.iter().filter(|rule| rule.ports.contains(port));
+        !naming.any(|rule| {
+            rule.protocol
+                .is_none_or(|number| number == protocol.number())
+        })
+    });
     if !ports.is_empty() {
         return Ok(Some(Problem::FirewalldClosed(Vec::from_iter(ports))));
     }
