@@ -70,8 +70,8 @@ pub(super) struct Site {
     pub(super) udp_blocked: bool,
     /// Only the apiserver's port is open.
     pub(super) firewalled: bool,
-    /// Its own hosts can reach its public address.
-    pub(super) hairpins: bool,
+    /// Its hosts' private addresses are reachable from other such sites, as in one cloud network.
+    pub(super) is_in_vpc: bool,
     pub(super) mtu: u16,
 }
 
@@ -99,7 +99,7 @@ impl Site {
             duplicates_after: None,
             udp_blocked: kind == Kind::UdpBlocked,
             firewalled: false,
-            hairpins: false,
+            is_in_vpc: false,
             mtu: 1500,
         }
     }

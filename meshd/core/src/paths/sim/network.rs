@@ -177,7 +177,10 @@ impl Network {
         }
         self.hosts[host].bytes += u64::from(packet.size());
         let site = self.hosts[host].site;
-        let is_receiver = |other: &Host| other.site == site && other.address == packet.to;
+        let is_near = |other: usize| {
+            other == site || (self.sites[site].is_in_vpc && self.sites[other].is_in_vpc)
+        };
+        let is_receiver = |other: &Host| is_near(other.site) && other.address == packet.to;
         let Some(host) = self.hosts.iter().position(is_receiver) else {
             return self.leave_site(now, site, packet);
         };
@@ -197,7 +200,7 @@ impl Network {
             .sites
             .iter()
             .position(|far| far.public == packet.to.ip())
-            .filter(|far| *far != site || self.sites[site].hairpins)?;
+            .filter(|far| *far != site)?;
         // Jitter of a tenth reorders packets that are sent close together.
         let jitter = 0.9 + self.rng.f64() / 10.0;
         let delay = (self.sites[site].delay + self.sites[far].delay).mul_f64(jitter);

@@ -134,9 +134,13 @@ fn a_relay_with_two_live_paths_does_not_make_the_public_address_flap() {
     for seed in 0..10 {
         let mut world = World::new(seed);
         world.add(Kind::OneToOne, true);
-        let site = world.network.hosts[RELAY].site;
-        world.network.sites[site].hairpins = true;
-        let node = world.add_to(site, false);
+        let node = world.add(Kind::OneToOne, false);
+        for site in &mut world.network.sites {
+            site.is_in_vpc = true;
+        }
+        let address = &mut world.network.hosts[node].address;
+        address.set_ip(Ipv4Addr::new(192, 168, 1, 11).into());
+        world.restart(node, Options::default());
         world.run_for(secs(5.0));
         let before = world.nodes[node].paths.public_endpoint();
         world.act(node, |node, now| {
