@@ -111,7 +111,7 @@ async fn watch_kind(cluster: &Cluster, kind: Kind, report: &impl Fn(Event)) {
                 continue;
             }
             Ok(Some(Err(error))) => {
-                // A watch resumes without a sign, so only a new list shows that the refusal is over.
+                // A watch resumes silently, so only a new list shows that the refusal is over.
                 if is_unknown_or_forbidden(&error) {
                     is_refused = ExternalObjects::KINDS.contains(&kind);
                     events = start();

@@ -230,7 +230,7 @@ impl Planner<'_> {
         }) = &rancher.service
         {
             for (key, value) in wanted {
-                // A boolean flag may stand alone, and then seems to have the next word as its value.
+                // A boolean flag that stands alone seems to have the next word as its value.
                 let differs = |given: &str| match *value {
                     "true" => given.eq_ignore_ascii_case("false"),
                     _ => given != *value,

@@ -64,6 +64,43 @@ fn a_frozen_apiserver_changes_nothing_and_what_was_missed_is_caught_up() -> Resu
 }
 
 #[test]
+fn a_permission_that_is_withdrawn_is_reported_while_other_watches_work() -> Result<()> {
+    let cloud = Cloud::new()?;
+    let a = cloud.join(&cloud.site, "a")?;
+    let swap = |old: &str, new: &str| {
+        let edit = format!("get clusterrole meshd -o yaml | sed s/{old}/{new}/");
+        cloud.kubectl.run(&format!("{edit} | kubectl replace -f -"))
+    };
+    swap("networkpolicies", "ingresses")?;
+    // Only a new watch is checked against the role.
+    cloud.cp.kill_apiserver();
+    cloud.start_apiserver(&cloud.cp)?;
+    let mut strangers = 1..;
+    let mut finding_after_a_change = || {
+        let number = strangers.next().unwrap();
+        cloud
+            .kubectl
+            .run_with("create -f -", &cloud.stranger(number))?;
+        eventually("the new node", || {
+            a.peer_status(&format!("stranger{number}"))
+        })?;
+        a.expect_finding("problems", "ApiserverUnreachable")
+    };
+    eventually("the refusal", || {
+        let finding = finding_after_a_change()?;
+        ensure!(finding.contains("networkpolicies"), "{finding}");
+        Ok(())
+    })?;
+    for _ in 0..3 {
+        finding_after_a_change()?;
+    }
+    swap("ingresses", "networkpolicies")?;
+    wait_until("the watch to work again", || {
+        Ok(!a.has_finding("problems", "ApiserverUnreachable")?)
+    })
+}
+
+#[test]
 fn a_rotated_token_and_throttling_are_ridden_out() -> Result<()> {
     let cloud = Cloud::new()?;
     let a = cloud.enrol(&cloud.site, "a")?;

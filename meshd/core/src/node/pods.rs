@@ -85,7 +85,7 @@ impl PodTable {
         departed
     }
 
-    /// Returns a problem for each pod that has lost its link, and has got neither a DEL nor another.
+    /// Returns a problem for each pod that has lost its link, and has had no DEL or new link.
     pub(super) fn problems(&self, now: Instant) -> impl Iterator<Item = Problem> {
         let overdue = self.lost.iter().filter(move |lost| {
             let since = self.lost_since.get(&lost.slot);
