@@ -2,11 +2,10 @@
 
 use std::io;
 
-use meshd_core::model::{MAX_PACKET, WIREGUARD_OVERHEAD};
+use meshd_core::model::{MAX_DATAGRAM, WIREGUARD_OVERHEAD};
 
-/// This is less than the bytes "GE" read as a length, so the first byte tells a frame from an HTTP
-/// request.
-const MAX_DATAGRAM: usize = (MAX_PACKET + WIREGUARD_OVERHEAD) as usize;
+// No length starts like "GET", so the first byte tells a frame from an HTTP request.
+const _: () = assert!(MAX_DATAGRAM < u16::from_be_bytes([b'G', 0]) as usize);
 
 pub(super) fn append(frames: &mut Vec<u8>, datagram: &[u8]) {
     frames.extend_from_slice(&(datagram.len() as u16).to_be_bytes());

@@ -6,7 +6,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use meshd_core::model::Via;
+use meshd_core::model::{MAX_DATAGRAM, Via};
 use parking_lot::Mutex;
 use socket2::SockRef;
 use tokio::net::UdpSocket;
@@ -23,7 +23,6 @@ const SOCKET_LIMIT: usize = 1024;
 const FIRST_ANSWER_TIME: Duration = Duration::from_secs(15);
 const IDLE_TIME: Duration = Duration::from_secs(60);
 const READS_PER_BATCH: usize = 32;
-const DATAGRAM_LIMIT: usize = 9216;
 
 pub(crate) struct PunchedSockets {
     open: Mutex<BTreeMap<Via, Arc<UdpSocket>>>,
@@ -84,7 +83,7 @@ impl PunchedSockets {
         };
         batch.clear();
         for _ in 0..READS_PER_BATCH {
-            match socket.try_recv(batch.reserve(DATAGRAM_LIMIT)) {
+            match socket.try_recv(batch.reserve(MAX_DATAGRAM)) {
                 Ok(0) => {}
                 Ok(length) => batch.commit(length),
                 Err(_) => break,

@@ -67,7 +67,9 @@ pub use redirect::{Balancer, Redirect};
 pub use route_probe::{Obstacle, PROBE_PORT, ProbeKind, ProbeOutcome, ProbeTarget, RouteProbe};
 pub use runtime::RuntimeMismatch;
 pub use sandbox_owner::SandboxOwner;
-pub use sizes::{DEFAULT_MTU, MAX_BATCH_BYTES, MAX_PACKET, WIREGUARD_OVERHEAD, gso_max_size};
+pub use sizes::{
+    DEFAULT_MTU, MAX_BATCH_BYTES, MAX_DATAGRAM, MAX_PACKET, WIREGUARD_OVERHEAD, gso_max_size,
+};
 pub use snapshot::{
     ApiService, Claim, ENDPOINT_ANNOTATION, METRICS_ANNOTATION, Member, Node, RELAY_LABEL, Snapshot,
 };

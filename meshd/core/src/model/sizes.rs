@@ -6,6 +6,8 @@ pub const DEFAULT_MTU: u16 = 1420;
 pub const MAX_PACKET: u16 = 9216;
 /// The bytes that WireGuard's header and authentication tag add to a packet.
 pub const WIREGUARD_OVERHEAD: u16 = 32;
+/// The largest WireGuard message.
+pub const MAX_DATAGRAM: usize = (MAX_PACKET + WIREGUARD_OVERHEAD) as usize;
 /// The largest payload of one UDP GSO send, which leaves room for the IPv6 and UDP headers.
 pub const MAX_BATCH_BYTES: usize = 65535 - 48;
 

@@ -555,17 +555,19 @@ impl Node {
         }
     }
 
-    fn admission_and_readiness(&mut self) -> (&mut Admission, Readiness<'_>) {
-        let planned = || self.view.plan().problems.first().cloned();
+    /// Returns the slots that a former CNI's pods have, or that other plugins' rules catch.
+    pub(super) fn reserved_slots(&self) -> Vec<Slot> {
         let mut reserved = self.policy.leftovers.reserved.clone();
-        let is_free = |slot: &Slot| !self.pods.live().contains_key(slot);
-        reserved.extend(
-            self.foreign_rules
-                .slots(self.view.plan().blocks())
-                .filter(is_free),
-        );
+        let caught = self.foreign_rules.slots(self.plan().blocks());
+        reserved.extend(caught.filter(|slot| !self.pods.live().contains_key(slot)));
         reserved.sort();
         reserved.dedup();
+        reserved
+    }
+
+    fn admission_and_readiness(&mut self) -> (&mut Admission, Readiness<'_>) {
+        let planned = || self.view.plan().problems.first().cloned();
+        let reserved = self.reserved_slots();
         let readiness = Readiness {
             blocks: self.enforcement.ready_blocks(),
             blocking_problem: self.enforcement.blocking_problem().or_else(planned),

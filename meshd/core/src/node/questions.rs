@@ -102,6 +102,7 @@ impl Node {
             view: &self.view,
             desired: self.enforcement.desired(),
             leftovers: &self.policy.leftovers,
+            reserved_slots: self.reserved_slots().len(),
             advertisement: &self.advertisement,
             latencies: self.admission.latencies(),
             is_ready: self.is_ready(),

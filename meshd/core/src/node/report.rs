@@ -32,6 +32,7 @@ pub(super) struct Report<'a> {
     pub(super) view: &'a View,
     pub(super) desired: &'a Desired,
     pub(super) leftovers: &'a Leftovers,
+    pub(super) reserved_slots: usize,
     pub(super) advertisement: &'a Advertisement,
     pub(super) latencies: &'a Latencies,
     pub(super) is_ready: bool,
@@ -185,7 +186,7 @@ impl Report<'_> {
             pod_cidrs: blocks.to_vec(),
             overlay: blocks.iter().map(|block| block.overlay()).collect(),
             pods: desired.pods.len(),
-            free_addresses: slots.saturating_sub(desired.pods.len() + leftovers.reserved.len()),
+            free_addresses: slots.saturating_sub(desired.pods.len() + self.reserved_slots),
             isolated_pods: desired.policy.rules.isolated.len(),
             pods_to_restart: leftovers
                 .to_restart

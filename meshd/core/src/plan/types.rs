@@ -158,11 +158,12 @@ impl RoutePlan {
 impl Network {
     /// Says whether the host's new TCP connections to this address of a node go into the mesh.
     pub fn steers_host_to(&self, address: SocketAddr) -> bool {
-        let steering = self.steering.get(&address.ip());
-        !self.exempt_ports.contains(&address)
-            && steering.is_some_and(|steering| {
-                steering.scope == Scope::All || steering.ports.contains(&address.port())
-            })
+        let host = Opener {
+            is_pod: false,
+            is_tcp: true,
+            by_service: false,
+        };
+        self.steers(address, host) == Some(true)
     }
 
     /// Says whether a new connection to another node's address goes into the mesh. It is `None`

@@ -28,8 +28,7 @@ impl Addresses {
         let loopback = bounds(subnet_of(Ipv4Addr::LOCALHOST.into(), 24));
         let own = merge_ranges(own.map(|ip| (ip, ip)).chain([loopback]).collect());
         for family in Family::BOTH {
-            let ranges = own.iter().map(|&(first, last)| Element::Range(first, last));
-            table.add_set(family.set(OWN_ADDRESSES), SetType::Ranges, family, ranges);
+            table.add_ranges(family.set(OWN_ADDRESSES), family, &own);
             if !self.has_fib {
                 let pods = network.blocks.iter().flat_map(|block| {
                     let slots = Block::slots(&network.blocks).map(Slot);

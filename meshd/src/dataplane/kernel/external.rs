@@ -5,7 +5,7 @@
 use ipnetwork::IpNetwork;
 use meshd_core::desired::Desired;
 use meshd_core::model::flow_log::DropCause;
-use meshd_core::model::{AddressRange, INTERFACE, RoutedRange, bounds, merge_ranges};
+use meshd_core::model::{INTERFACE, RoutedRange, bounds, merge_ranges};
 use meshd_core::plan::{ExternalNetwork, Network};
 
 use super::filter::{FROM_AFAR, LEAK_GUARD, LEAVE_MESH, POD_INPUT};
@@ -52,18 +52,6 @@ pub(super) fn render(table: &mut Table, desired: &Desired, stacks: &[Stack]) {
     }
 }
 
-fn add_ranges(table: &mut Table, stack: Stack, name: &str, ranges: &[AddressRange]) {
-    let elements = ranges
-        .iter()
-        .map(|&(first, last)| Element::Range(first, last));
-    table.add_set(
-        stack.family.set(name),
-        SetType::Ranges,
-        stack.family,
-        elements,
-    );
-}
-
 fn add_served(
     table: &mut Table,
     external: &ExternalNetwork,
@@ -72,10 +60,9 @@ fn add_served(
     pick: impl Fn(RoutedRange) -> Option<IpNetwork>,
 ) {
     let picked = external.served_ranges.iter().copied().filter_map(pick);
-    add_ranges(
-        table,
-        stack,
-        name,
+    table.add_ranges(
+        stack.family.set(name),
+        stack.family,
         &merge_ranges(picked.map(bounds).collect()),
     );
 }
@@ -90,8 +77,16 @@ fn from_mesh() -> Rule {
 
 /// Steers pods' connections to the ranges that other nodes lead to. Those ranges only answer.
 fn use_routes(table: &mut Table, external: &ExternalNetwork, stack: Stack) {
-    add_ranges(table, stack, REMOTE_RANGES, &external.remote_ranges);
-    add_ranges(table, stack, RANGES_FOR_PODS, &external.ranges_for_pods);
+    table.add_ranges(
+        stack.family.set(REMOTE_RANGES),
+        stack.family,
+        &external.remote_ranges,
+    );
+    table.add_ranges(
+        stack.family.set(RANGES_FOR_PODS),
+        stack.family,
+        &external.ranges_for_pods,
+    );
     let to = |set| Rule::new().destination_in(stack, set);
     table
         .chain(CHOOSE_FOR_POD)
@@ -112,7 +107,11 @@ fn admit_peers(table: &mut Table, network: &Network, stack: Stack) {
     let family = stack.family;
     let peers = external.own_peers.iter().copied().map(Element::Address);
     table.add_set(family.set(OWN_PEERS), SetType::Addresses, family, peers);
-    add_ranges(table, stack, CLOSED_TO_PEERS, &external.closed_to_peers);
+    table.add_ranges(
+        stack.family.set(CLOSED_TO_PEERS),
+        stack.family,
+        &external.closed_to_peers,
+    );
     let from_peer = || Rule::new().source_in(stack, OWN_PEERS);
     table
         .chain(CHOOSE_IN)

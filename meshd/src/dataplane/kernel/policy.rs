@@ -169,12 +169,7 @@ fn add_peer_set(table: &mut Table, name: String, family: Family, peers: &PeerSet
             let elements = addresses.iter().copied().map(Element::Address);
             table.add_set(name, SetType::Addresses, family, elements);
         }
-        PeerSet::Ranges(ranges) => {
-            let elements = ranges
-                .iter()
-                .map(|&(first, last)| Element::Range(first, last));
-            table.add_set(name, SetType::Ranges, family, elements);
-        }
+        PeerSet::Ranges(ranges) => table.add_ranges(name, family, ranges),
         PeerSet::Ports(_, ports) => {
             let elements = ports
                 .iter()

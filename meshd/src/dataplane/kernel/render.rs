@@ -151,10 +151,7 @@ fn add_block_sets(table: &mut Table, network: &Network, Stack { block, family, .
         table.add_set(family.set(name), SetType::Ranges, family, ranges);
     }
     let exempt = merge_ranges(network.no_masquerade.iter().copied().map(bounds).collect());
-    let ranges = exempt
-        .into_iter()
-        .map(|(first, last)| Element::Range(first, last));
-    table.add_set(family.set(NO_MASQUERADE), SetType::Ranges, family, ranges);
+    table.add_ranges(family.set(NO_MASQUERADE), family, &exempt);
 }
 
 #[cfg(feature = "fuzz")]

@@ -5,7 +5,7 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use meshd_core::model::Protocol;
+use meshd_core::model::{AddressRange, Protocol};
 
 use super::expression::Expression;
 use super::field::Family;
@@ -202,5 +202,12 @@ impl Table {
                 elements,
             },
         );
+    }
+
+    pub(crate) fn add_ranges(&mut self, name: String, family: Family, ranges: &[AddressRange]) {
+        let elements = ranges
+            .iter()
+            .map(|&(first, last)| Element::Range(first, last));
+        self.add_set(name, SetType::Ranges, family, elements);
     }
 }
