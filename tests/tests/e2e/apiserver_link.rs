@@ -75,10 +75,8 @@ fn the_connection_leaves_the_tunnel_once_the_port_is_open_again() -> Result<()> 
     a.site.filter("")?;
     await_only(&a, &cloud.public.to_string())?;
 
-    // The mesh refuses a deleted node, so this could not arrive through it.
-    cloud.kubectl.run("delete node a")?;
-    cloud.register(&a, &a.site)?;
-    wait_until("the new pod CIDR", || {
-        Ok(a.status()?["node"]["podCIDRs"] == json!(["10.244.2.0/24"]))
-    })
+    // The tunnel's other end is gone, so this could not arrive through it.
+    cloud.cp.kill();
+    cloud.kubectl.run_with("create -f -", &cloud.stranger(1))?;
+    wait_until("the new node", || a.has_peer("stranger1"))
 }

@@ -142,6 +142,10 @@ fn a_clock_set_back_by_years_and_a_suspend_break_no_connection() -> Result<()> {
 fn a_clone_with_the_same_name_is_reported_and_a_rejoined_node_takes_its_new_cidr() -> Result<()> {
     let cloud = Cloud::new()?;
     let (a, b) = cloud.pair(Nat::Restricted, Nat::Restricted)?;
+    // A relay never pauses its watch of Nodes. Once b is deleted, its token starts no new request.
+    cloud
+        .kubectl
+        .run("label node b meshd.internal/relay=true")?;
     let clone = b.site.host("clone")?;
     for file in ["/etc/meshd/kubeconfig", "/var/lib/meshd/key.json"] {
         clone.write(file, &a.read(file)?)?;

@@ -126,7 +126,7 @@ fn a_rotated_token_and_throttling_are_ridden_out() -> Result<()> {
     };
     cloud.cp.kill_apiserver();
     cloud.start_apiserver(&cloud.cp)?;
-    eventually("the old token to be rejected", || finds("Unauthorized"))?;
+    eventually("the old token to be rejected", || finds("a new token"))?;
     a.write(
         "/etc/meshd/token",
         &cloud.kubectl.run(

@@ -84,6 +84,11 @@ impl ApiserverHealth {
         }
         let cure = if failure.as_deref().is_some_and(is_clock_error) {
             ApiserverCure::SetClock
+        } else if failure
+            .as_ref()
+            .is_some_and(|text| text.contains("Unauthorized"))
+        {
+            ApiserverCure::RenewToken
         } else if answers && !has_all {
             ApiserverCure::ApplyManifest
         } else {

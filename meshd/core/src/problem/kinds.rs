@@ -234,6 +234,7 @@ pub enum RangeHolder {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum ApiserverCure {
     SetClock,
+    RenewToken,
     ApplyManifest,
     SetAddress,
 }

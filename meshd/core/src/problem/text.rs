@@ -426,6 +426,10 @@ impl ApiserverCure {
                 "Running traffic goes on. Correct this node's clock, for example with `timedatectl \
                  set-ntp true`."
             }
+            Self::RenewToken => {
+                "Running traffic goes on. Its token has expired, or its Node or service account \
+                 was deleted. Delete this node's meshd pod, or put a new token in its kubeconfig."
+            }
             Self::ApplyManifest => {
                 "Apply manifests/meshd.yaml, which has meshd's CRDs and permissions."
             }
