@@ -47,6 +47,8 @@ pub fn platforms(filters: &[String]) -> Result<()> {
     debian::install("qemu-user-static")?;
     dist::build()?;
     let mut unit_tests = vec!["test", "--lib", "--bins"];
+    // These include the standard library where that is built from source, and emulation is slow.
+    unit_tests.push(r#"--config=profile.dev.package."*".opt-level=1"#);
     for package in toolchain::PRODUCT_PACKAGES {
         unit_tests.extend(["--package", package]);
     }
